@@ -90,7 +90,8 @@ def fingerprints(run: Run, network: Network) -> dict[str, str]:
         "quantisation": config.quant.type + ", single" * (config.quant.type[-1] == "4" and not config.quant.double),
         "task": type(config.objective).__name__ + f", {uses} steps a batch" * (uses > 1),
         "data": run.dataset.fingerprint(),
-        "order": f"{config.batch_size} a step, seed {config.data_seed}{', streamed' * config.data.stream}",
+        "order": f"{config.batch_size} a step, seed {config.data_seed}{', streamed' * config.data.stream}"
+        + f", part {run.part[0]} of {run.part[1]}" * (run.part[1] > 1),
         "adapter": network.adapter.fingerprint() if network.adapter else "",
     }
 
@@ -444,6 +445,9 @@ class Saver:
         run, state, progress, optim = self.run, found.state, self.progress, self.run.config.optim
         with self.backend.moments(state["updates"], loading=True):
             found.restore(self.backend, self.network, ("weight", *MOMENTS))
+        for name in (name for name in state["files"] if name.startswith("plugins-")):
+            own = safetensors.torch.load_file(found.path / name) if run.rank == found.rank else {}
+            run.tensors |= from_rank(found.rank, own) if found.rank else own
         run.step, run.result = state["step"], state["result"] | run.result
         progress.loss_scale = progress.loss_scale and (state["loss_scale"] or progress.loss_scale)
         vars(progress).update({name: state[name] for name in ("updates", "calm", "position", "metrics")})
@@ -533,6 +537,8 @@ class Saver:
                 piece |= {key: piece[original].clone() for key, original in self.network.tied_keys().items()}
             if piece:
                 yield "adapter_model.safetensors" if as_adapter else next(file_names), piece
+        for number, (name, values) in enumerate(self.run.tensors.items() if self.run.rank == 0 else ()):
+            yield f"plugins-{number:05d}.safetensors", {name: values.detach().to("cpu", copy=True).contiguous()}
 
     def _gathered(self, slots: tuple[str, ...]) -> Iterator[tuple[str, str, Tensor]]:
         """Small tensors come many at a time, since each collective takes a moment."""

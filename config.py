@@ -364,8 +364,13 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def parse(argv: Sequence[str], prog: str = "train.py", base: type[Extended] = Config) -> Extended:  # type: ignore[assignment]
-    """The command line, the YAML file that it names and .env, checked. A command may extend Config."""
+def parse(
+    argv: Sequence[str],
+    prog: str = "train.py",
+    base: type[Extended] = Config,  # type: ignore[assignment]
+    plugins: Sequence[str] = (),
+) -> Extended:
+    """The command line, the YAML file that it names and .env, checked. A command may extend Config, and add plugins."""
     if Path(".env").is_file():
         for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
             if text is not None:  # as UTF-8, whatever the locale
@@ -377,7 +382,7 @@ def parse(argv: Sequence[str], prog: str = "train.py", base: type[Extended] = Co
         flags.get(key) or _convert(key, given.get(key, default), tuple[str, ...])
         for key, default in (("task", "sft"), ("plugins", []), ("without", []))
     )
-    schema = _schema(base, "".join(task[:1]), added, removed)
+    schema = _schema(base, "".join(task[:1]), [*added, *plugins], removed)
     settings = {key: (kind, spec) for key, kind, spec in _settings(schema)}
     flags, given = _read_given(argv, _switches(schema))  # again, now that their switches are known
 
@@ -426,6 +431,11 @@ def _switches(schema: type) -> set[str]:
 def _listed(text: str) -> list[str]:
     """One item, or several as in lora.targets=[q_proj,v_proj]."""
     return re.findall(r"[^,\s'\"]+", text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
+
+
+def _joined(item: Any) -> Any:
+    """A list within a list, as the command line writes it."""
+    return ",".join(item) if isinstance(item, list) and all(isinstance(word, str) for word in item) else item
 
 
 def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any], values: Any, prog: str) -> Any:
@@ -531,7 +541,7 @@ def _convert(key: str, typed: Any, kind: Any) -> Any:
         origin, members = get_origin(option), get_args(option)
         if origin in (tuple, list) and not isinstance(typed, dict):
             items = _listed(typed) if isinstance(typed, str) else typed or []
-            return origin(_convert(key, item, members[0]) for item in items)
+            return origin(_convert(key, _joined(item), members[0]) for item in items)
         if option is str and typed is None:
             return ""
         if text is None or option is type(None):

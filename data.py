@@ -214,20 +214,25 @@ class Loader:
         config, uses = run.config, run.config.objective.steps_per_batch
         steps = range(math.ceil(run.step / uses), math.ceil(run.total_steps / uses))
         if run.dataset.stream:
-            return self.streamed(run.dataset.stream, config.batch_size, position, steps)
-        return self.training(run.dataset.train, config.batch_size, config.data_seed, steps)
+            return self.streamed(run.dataset.stream, config.batch_size, position, steps, run.part)
+        return self.training(run.dataset.train, config.batch_size, config.data_seed, steps, run.part)
 
-    def training(self, rows: Rows, batch_size: int, seed: int | None, steps: range) -> Iterator[Step]:
+    def training(
+        self, rows: Rows, batch_size: int, seed: int | None, steps: range, part: tuple[int, int] = (0, 1)
+    ) -> Iterator[Step]:
         """Steps count from 0; with no seed, rows come in file order. An epoch's last step may be short."""
-        per_epoch = steps_per_epoch(len(rows), batch_size)
+        size = batch_size * part[1]
+        per_epoch = steps_per_epoch(len(rows), size)
         order = np.arange(len(rows))
         for step in steps:
             epoch, place = divmod(step, per_epoch)
             if seed is not None and (place == 0 or step == steps.start):
                 order = np.random.default_rng([seed, epoch + 1]).permutation(len(rows))
-            yield self.step([rows[row] for row in order[place * batch_size : (place + 1) * batch_size]])
+            yield self.step([rows[row] for row in own_part(order[place * size : (place + 1) * size], part)])
 
-    def streamed(self, stream: Stream, batch_size: int, position: Position | None, steps: range) -> Iterator[Step]:
+    def streamed(
+        self, stream: Stream, batch_size: int, position: Position | None, steps: range, part: tuple[int, int] = (0, 1)
+    ) -> Iterator[Step]:
         """Each rank brings its own rows; pooled, they are dealt by cost like any others."""
         group = dist.new_group(backend="gloo")  # of its own, since the prefetch thread uses it
 
@@ -236,11 +241,17 @@ class Loader:
             dist.all_gather_object(offers, offer, group)
             return offers
 
-        batches = itertools.islice(stream.batches(batch_size, self.rank, self.world_size, gather, position), len(steps))
-        return (dataclasses.replace(self.step(examples), position=after) for examples, after in batches)
+        batches = stream.batches(batch_size * part[1], self.rank, self.world_size, gather, position)
+        wanted = itertools.islice(batches, len(steps))
+        return (dataclasses.replace(self.step(own_part(examples, part)), position=after) for examples, after in wanted)
 
     def evaluation(self, rows: Rows) -> Iterator[Step]:
         return self.training(rows, EVALUATION_ROWS, None, range(steps_per_epoch(len(rows), EVALUATION_ROWS)))
+
+
+def own_part(rows: Any, part: tuple[int, int]) -> Any:
+    """Of a step that several jobs share. Where there are too few rows to go round, one is used again."""
+    return rows[part[0] % len(rows) :: part[1]]
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:

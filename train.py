@@ -374,6 +374,7 @@ class Trainer:
         self.hook = Hooks(run)
         self.progress = checkpoint.Progress(2.0**14 if run.dtype == torch.float16 else None)
         self.folder = checkpoint.RunFolder(run)
+        self.weights_were_set = False  # by a plugin, since the last validation
         run.end = self.end
 
     def __call__(self) -> str:
@@ -421,7 +422,8 @@ class Trainer:
         if not same_on_all_ranks(run.dataset.fingerprint()):
             raise InputError("The nodes prepared different tokens. Give each the same data, flags and loratrain.")
         run.log("\n".join(run.dataset.report))
-        per_epoch = data.steps_per_epoch(len(run.dataset.train), config.batch_size) * self.task.steps_per_batch
+        batches = data.steps_per_epoch(len(run.dataset.train), config.batch_size * run.part[1])
+        per_epoch = batches * self.task.steps_per_batch
         run.total_steps = config.max_steps or max(1, math.ceil(round(config.epochs * per_epoch, 6)))
 
         self.network = pretrained.assemble(run, self.hook)
@@ -446,6 +448,7 @@ class Trainer:
         self.network.make_ready(run, self.hook, attention)
         self.backend.wrap(self.network.model)
         run.model, run.own_weights = self.backend.model, self.backend.own_weights
+        run.get_weights, run.set_weights = functools.partial(self.backend.get, slot="weight"), self.set_weights
         run.loader = data.Loader.of(run, run.dataset.encoder.max_length)
         self.hook("on_optimizer", self.backend.optimizer)
         self.saver = checkpoint.Saver(run, self.backend, self.network, self.progress, self.hook)
@@ -454,10 +457,20 @@ class Trainer:
         how += f", {config.quant.type} base" * (config.quant.type != "none")
         run.log(f"Training {run.adapter_weights:,} weights in {run.total_steps:,} steps: {how}.\nFolder: {run.folder}")
 
+    def set_weights(self, weights: dict[str, Tensor]) -> None:
+        self.backend.reshard()
+        for name, values in weights.items():
+            self.backend.set(name, "weight", values)
+        self.saver.saved_step, self.weights_were_set = -1, True
+
+    def steps(self) -> Iterator[data.Step]:
+        batches = data.prefetched(self.run.loader.remaining(self.run, self.progress.position))
+        return self.task.steps(self.run, batches, training=True)
+
     def fit(self) -> str:
         run, config, progress = self.run, self.config, self.progress
         self.hook("on_start")
-        steps = self.task.steps(run, data.prefetched(run.loader.remaining(run, progress.position)), training=True)
+        steps = self.steps()
         while True:
             if run.step == 0 or (config.eval_every and run.step % config.eval_every == 0):
                 self.evaluate()
@@ -474,6 +487,8 @@ class Trainer:
             if step.position:
                 run.result["stream"] = {name: step.position[name] for name in ("epoch", "tally")}
             self.hook("on_step", dict(progress.metrics))
+            if run.step != progress.metrics["step"]:  # a plugin has skipped ahead
+                steps = self.steps()
             if not progress.calm:
                 run.log(f"warning: step {run.step} changed nothing: its gradient is not finite.")
             if progress.skipped == MAX_SKIPPED_STEPS:
@@ -481,6 +496,7 @@ class Trainer:
                 raise RunError(f"No finite gradient in {MAX_SKIPPED_STEPS} steps. Lower --optim.lr, or avoid fp16.")
             if config.save_every and run.step % config.save_every == 0:
                 run.request_save()
+        self.hook("on_stop", self.vote(may_save=False) or "finished")
         self.evaluate()
         self.saver.save(wait=True)
         return self.export()
@@ -547,10 +563,11 @@ class Trainer:
 
     def evaluate(self) -> None:
         run = self.run
-        done = run.result.get("last", {}).get("step") == run.step
+        done = run.result.get("last", {}).get("step") == run.step and not self.weights_were_set
         with self.saver.before_input_errors():
             metrics = self.score(run.dataset.val, "val") if run.dataset.val and not done else None
         if metrics:
+            self.weights_were_set = False
             run.result["last"], self.progress.metrics = metrics, self.progress.metrics | metrics
             if metrics["val_loss"] < run.result.get("best", {}).get("val_loss", math.inf):
                 run.result["best"] = metrics

@@ -15,6 +15,8 @@ COMMANDS = {
     "generate": ("loratrain.launch.generate", "answer a prompt or a file of them, or chat"),
     "merge": ("loratrain.launch.merge", "merge an adapter into its base"),
     "report": ("loratrain.launch.report", "lay runs over each other in one HTML file"),
+    "diloco": ("loratrain.launch.diloco", "train DiLoCo replicas on this machine"),
+    "lighthouse": ("loratrain.launch.lighthouse", "the server at which DiLoCo replicas meet"),
     "plugins": ("loratrain.launch.plugins", "list the plugins and tasks"),
     "bench speed": ("loratrain.launch.bench.speed", "measure speed and memory against TRL + PEFT"),
     "bench scaling": ("loratrain.launch.bench.scaling", "plot speed against the number of ranks"),
@@ -22,6 +24,7 @@ COMMANDS = {
     "bench save": ("loratrain.launch.bench.save", "measure how long a checkpoint holds up training"),
     "bench load": ("loratrain.launch.bench.load", "measure each rank's memory while a large model loads"),
     "bench generate": ("loratrain.launch.bench.generate", "measure generation against transformers'"),
+    "bench diloco": ("loratrain.launch.bench.diloco", "measure DiLoCo's loss, traffic and speed against DDP's"),
     "bench memory": ("loratrain.launch.bench.memory", "measure peak memory by row length and over many steps"),
 }
 

@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -46,6 +46,7 @@ class Run:
     step: int = 0
     trains: bool = True  # not so in `loratrain eval` and its like, which call no on_ hook
     result: dict[str, Any] = field(default_factory=dict)  # becomes result.json; plugins may add to it
+    part: tuple[int, int] = (0, 1)  # on_setup may make this job one of several: which, and of how many batches a step
     # build_model
     origin: Origin = field(init=False)  # the base's files, the adapter's, and the tokenizer
     # on_plan
@@ -62,6 +63,10 @@ class Run:
     model: torch.nn.Module = field(init=False)  # wrapped: all ranks must call it, equally often
     loader: Loader = field(init=False)  # deals examples to the ranks, and packs them
     own_weights: Callable[[], list[torch.Tensor]] = field(init=False)  # this rank's part of what is trained
+    get_weights: Callable[[Sequence[str]], list[torch.Tensor]] = field(init=False)  # whole; all ranks must call it
+    set_weights: Callable[[dict[str, torch.Tensor]], None] = field(init=False)  # likewise
+    # on_start
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # plugins' own: rank 0's are saved, and come back
 
     wants_save: bool = False
     wants_stop: str | None = None
@@ -123,6 +128,9 @@ class Plugin:
 
     def on_save(self, run: Run, path: Path) -> None:
         """A checkpoint is whole on disk. It is written beside training, so `run.step` may have moved on."""
+
+    def on_stop(self, run: Run, status: str) -> None:
+        """No more steps will be made. The last validation and checkpoint are still to come."""
 
     def choose_export(self, run: Run) -> Path | None:
         """May name a checkpoint whose weights are tested and exported in place of the last step's."""

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError
+from loratrain.launch.jobs import train_command
 
 HERE = Path(__file__).resolve().parent
 
@@ -65,8 +66,7 @@ def peak_bytes(usage: resource.struct_rusage) -> int:
 
 
 def launcher(ranks: int) -> list[Any]:
-    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    return [*torchrun.split(), "--nproc-per-node", ranks] * (ranks > 1) + [HERE.parents[1] / "train.py"]
+    return train_command(ranks)[1:]
 
 
 def run_loratrain(

@@ -1,0 +1,92 @@
+"""`loratrain diloco REPLICAS[xRANKS] [FLAGS...]`: a lighthouse and a whole group of replicas on this machine."""
+
+import contextlib
+import re
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from loratrain import InputError, Preempted, RunError
+from loratrain.config import parse
+from loratrain.launch import jobs
+from loratrain.launch.lighthouse import Lighthouse
+from loratrain.plugins import STOP_STATUSES, Plugin
+
+COMPLETE = STOP_STATUSES[:-1]
+RESTARTS = 3  # of each replica
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    if "".join(argv[:1]) in ("-h", "--help"):
+        print(f"usage: {prog} REPLICAS[xRANKS] [FLAGS...], as in `{prog} 2` or `{prog} 2x4 --backend fsdp`\n")
+        parse(["--help"], prog, plugins=["diloco"])
+    if not (size := re.fullmatch(r"([1-9]\d{0,2})(?:x([1-9]\d{0,2}))?", "".join(argv[:1]))):
+        raise InputError("Give the number of replicas first, such as 2; or 2x4 for two replicas of four ranks each.")
+    replicas, ranks = int(size[1]), int(size[2] or 1)
+    config = parse(argv[1:], prog, plugins=["diloco"])
+    output = config.folder() if config.output_dir else config.folder().with_name(f"{config.folder().name}-diloco")
+    shares = jobs.shares(replicas, ranks, config.device)
+    wanted = config.sections(Plugin)["diloco"].lighthouse if "diloco.lighthouse" in config.given else "127.0.0.1:0"
+    with Lighthouse(wanted).serving() as address, jobs.signals_heard() as heard:
+        command = [*jobs.train_command(ranks), *argv[1:], "--plugins", *config.plugins, "diloco"]
+        command += ["--diloco.replicas", str(replicas), "--diloco.lighthouse", address]
+        command += ["--speed.threads", str(config.speed.threads or shares[0]["OMP_NUM_THREADS"])]
+        supervise([Replica(command, number, output, share) for number, share in enumerate(shares)], heard)
+
+
+class Replica:
+    def __init__(self, command: list[str], number: int, output: Path, share: dict[str, str]) -> None:
+        self.number, self.folder, self.share, self.starts = number, output / f"replica-{number}", share, 0
+        self.command = [*command, "--diloco.replica", str(number), "--output-dir", str(self.folder)]
+        self.status = ""  # once it has ended
+        self.start()
+
+    def start(self) -> None:
+        self.job, self.starts = jobs.Job(self.command, self.folder.with_suffix(".log"), self.share), self.starts + 1
+        self.is_waiting = True
+        self.say(f"Process {self.job.process.pid}.")
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # the terminal may have gone
+            print(f"[{self.number}] {text}", flush=True)
+
+    def look(self, may_restart: bool) -> None:
+        code = self.job.process.poll()
+        for line in self.job.new_lines():
+            self.say(line)
+            self.is_waiting &= not re.match(r"Step \d+: the group is", line)
+        if code is None or self.status:
+            return
+        status = jobs.result_in(self.folder).get("status")
+        if self.job.was_refused():
+            self.status = "refused"
+        elif code == 0 or status == "preempted":
+            self.status = status or "finished"
+        elif may_restart and self.starts <= RESTARTS:
+            self.say(f"Ended with status {code}. The others go on, and this one starts again.")
+            self.start()
+        else:
+            self.status = "failed"
+
+
+def supervise(replicas: list[Replica], heard: list[int]) -> None:
+    while not all(replica.status for replica in replicas):
+        time.sleep(0.1)
+        done = [replica for replica in replicas if replica.status in COMPLETE]
+        for replica in replicas:
+            replica.look(may_restart=not heard and not done)
+            if done and replica.is_waiting and not jobs.result_in(replica.folder):  # for a group that has ended
+                jobs.pass_on([signal.SIGTERM], [replica.job])
+        if any(replica.status == "refused" for replica in replicas):
+            heard.append(signal.SIGTERM)
+        jobs.pass_on(heard, [replica.job for replica in replicas])
+    for replica in replicas:
+        if replica.status in COMPLETE:
+            return print(f"The group's result is in {replica.folder}.")
+    for replica in replicas:
+        if replica.status == "refused":
+            raise InputError(replica.job.error())
+    if heard or any(replica.status == "preempted" for replica in replicas):
+        raise Preempted("The group has stopped. Run the same command to go on.")
+    raise RunError(f"Every replica has failed. {replicas[0].job.error()}")

@@ -1,0 +1,120 @@
+"""Training as a child process, for the commands that start several runs: its devices, its log, its signals."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from loratrain import InputError, cores
+
+ROOT = Path(__file__).resolve().parents[1]
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+SAVE_SECONDS = 600  # that torchrun leaves its ranks after a signal
+PR_SET_PDEATHSIG = 1
+
+
+def train_command(ranks: int) -> list[str]:
+    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    return [sys.executable, *[*torchrun.split(), "--nproc-per-node", str(ranks)] * (ranks > 1), str(ROOT / "train.py")]
+
+
+def cards() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. Without importing torch."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [card for card in visible.replace(" ", "").split(",") if card not in ("", "-1")]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
+    return []
+
+
+def shares(jobs: int, ranks: int, device: str) -> list[dict[str, str]]:
+    """For each of several jobs, the variables that give it cards of its own, and its share of the cores."""
+    present = cards() if device != "cpu" else []
+    if present and jobs * ranks > len(present):
+        raise InputError(f"{jobs} jobs need {jobs * ranks} GPUs, and there are {len(present)}. Run fewer at a time.")
+    threads = str(max(1, cores() // (jobs * ranks)))
+    own = [",".join(present[job * ranks : (job + 1) * ranks]) for job in range(jobs)]
+    return [{"CUDA_VISIBLE_DEVICES": part, "OMP_NUM_THREADS": threads} for part in own]
+
+
+def result_in(folder: Path) -> dict[str, Any]:
+    """Empty if the run was killed, or never began."""
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads((folder / "result.json").read_text(encoding="utf-8")))
+    return {}
+
+
+def was_refused(status: int, output: str) -> bool:
+    """For bad input, which no second try mends. torchrun exits with 1, and names its ranks' statuses."""
+    return status == InputError.exit_status or (status == 1 and bool(re.search(r"exitcode *: 2 ", output)))
+
+
+class Job:
+    """It writes to a file, not a pipe, and gets SIGTERM if this process dies: so it can always still save."""
+
+    def __init__(self, command: Sequence[Any], log: Path, environment: Mapping[str, str]) -> None:
+        self.log, self.unfinished_line, self.is_stopping = log, b"", False
+        log.parent.mkdir(parents=True, exist_ok=True)
+        prctl = ctypes.CDLL(None).prctl
+        with log.open("ab") as file:
+            self.start = self.read_to = file.tell()
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS), **os.environ, **environment},
+                start_new_session=True,  # or Ctrl-C would reach it twice
+                preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+
+    def new_lines(self) -> list[str]:
+        with self.log.open("rb") as file:
+            file.seek(self.read_to)
+            *lines, self.unfinished_line = (self.unfinished_line + file.read()).split(b"\n")
+            self.read_to = file.tell()
+        return [line.decode(errors="replace") for line in lines]
+
+    def output(self) -> str:
+        return self.log.read_bytes()[self.start :].decode(errors="replace")
+
+    def was_refused(self) -> bool:
+        return was_refused(self.process.returncode, self.output())
+
+    def error(self) -> str:
+        """Why it ended: its own one message, if it gave any."""
+        said = re.findall("(?m)^error: (.*)", self.output())
+        return said[-1] if said else f"It ended with status {self.process.returncode}; see {self.log}."
+
+
+@contextlib.contextmanager
+def signals_heard() -> Iterator[list[int]]:
+    """Yields a list to which each signal to stop is added."""
+    heard: list[int] = []
+    wanted = [
+        number for number in STOP_SIGNALS if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)
+    ]
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in wanted}
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def pass_on(heard: list[int], jobs: Sequence[Job]) -> None:
+    """Each saves and stops. After a second Ctrl-C, none waits for that."""
+    for job in jobs:
+        if heard.count(signal.SIGINT) > 1 and job.process.poll() is None:
+            job.process.send_signal(signal.SIGINT)
+        elif heard and not job.is_stopping:
+            job.process.terminate()
+        job.is_stopping |= bool(heard)
