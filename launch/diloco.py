@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loratrain import InputError, Preempted, RunError
-from loratrain.config import parse
+from loratrain.config import Config, parse
 from loratrain.launch import jobs
 from loratrain.launch.lighthouse import Lighthouse
 from loratrain.plugins import STOP_STATUSES, Plugin
@@ -24,7 +24,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     if not (size := re.fullmatch(r"([1-9]\d{0,2})(?:x([1-9]\d{0,2}))?", "".join(argv[:1]))):
         raise InputError("Give the number of replicas first, such as 2; or 2x4 for two replicas of four ranks each.")
     replicas, ranks = int(size[1]), int(size[2] or 1)
-    config = parse(argv[1:], prog, plugins=["diloco"])
+    config: Config = parse(argv[1:], prog, plugins=["diloco"])
     output = config.folder() if config.output_dir else config.folder().with_name(f"{config.folder().name}-diloco")
     shares = jobs.shares(replicas, ranks, config.device)
     wanted = config.sections(Plugin)["diloco"].lighthouse if "diloco.lighthouse" in config.given else "127.0.0.1:0"

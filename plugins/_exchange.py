@@ -225,7 +225,6 @@ class Exchange:
 
     def close(self) -> None:
         self.manager.shutdown(wait=False)
-        time.sleep(0.05)
 
 
 @contextlib.contextmanager

@@ -104,7 +104,7 @@ class Diloco(Plugin):
             raise InputError(f"Other machines can't reach {own}. Give this one's private address in --diloco.address.")
 
     def on_model(self, run: Run, model: Any) -> None:
-        self.names = self.partition(run, model)
+        self.names, self.seen = self.partition(run, model), (model, self.own_partition(model))
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
         prints = run.result["fingerprints"]
         lr, momentum = OUTER["adapters" if run.config.lora.r or run.config.model.adapter else "all weights"]
@@ -123,14 +123,21 @@ class Diloco(Plugin):
         if run.rank == 0:
             self.knock(run)
 
+    def on_optimizer(self, run: Run, optimizer: Any) -> None:
+        if self.own_partition(self.seen[0]) != self.seen[1]:
+            raise InputError("A later plugin gave the model its partition(). Name it before diloco in --plugins.")
+
+    def own_partition(self, model: Any) -> Any:
+        wanted = self.pattern == "auto" and not self.modules
+        return wanted and (getattr(model, "partition", None) or getattr(getattr(model, "network", 0), "partition", None))
+
     def partition(self, run: Run, model: Any) -> list[list[str]]:
         from loratrain.plugins._fragments import by_layers, by_names
 
         if self.modules:
             lists = [fragment.replace(",", " ").split() for fragment in self.modules]
             return by_names(model, run.architecture, lists, "--diloco.modules")
-        own = getattr(getattr(model, "network", model), "partition", None)
-        if self.pattern != "auto" or not own:
+        if not (own := self.own_partition(model)):
             return by_layers(model, self.fragments, self.pattern == "strided")
         if len(lists := own(self.fragments)) != self.fragments:
             raise InputError(f"The model's partition() made {len(lists)} fragments. Set --diloco.fragments to that.")
@@ -150,7 +157,8 @@ class Diloco(Plugin):
             elif waited > self.timeout_seconds:
                 raise RunError(f"No lighthouse answers at {self.lighthouse}. Start `loratrain lighthouse` there.")
             elif not told:
-                told = not run.log(f"Waiting for the lighthouse at {self.lighthouse}.")  # type: ignore[func-returns-value]
+                told = True
+                run.log(f"Waiting for the lighthouse at {self.lighthouse}.")
             time.sleep(0.25)
 
     def on_start(self, run: Run) -> None:
@@ -158,7 +166,7 @@ class Diloco(Plugin):
         from loratrain.plugins._exchange import Exchange, Ledger
 
         fragments = [self.gather(run, number) for number in range(len(self.names))]
-        digest = hashlib.sha256(b"".join(hashlib.sha256(flat.numpy()).digest() for flat in fragments)).hexdigest()
+        digest = hashlib.sha256(b"".join(hashlib.sha256(flat.numpy().data).digest() for flat in fragments)).hexdigest()
         self.ledger = from_rank(0, Ledger(**self.saved.get("ledger", {"lineage": int(digest[:15], 16)})))
         if self.saved.get("total_steps") != run.total_steps:  # a group that had ended is given more steps
             self.ledger.ending, self.ledger.closed = -1, 0

@@ -133,3 +133,36 @@ def everything_in(folder):
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:
                 yield from ((path / name, archive.read(name)) for name in archive.namelist())
+
+
+def last_step(folder):
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+    return -1
+
+
+@contextlib.contextmanager
+def started(*command, log, **options):
+    """A process that is gone when the block ends."""
+    with Path(log).open("a") as file:
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        finally:
+            process.kill()
+
+
+def listening_addresses(pid):
+    """As the kernel writes them: 127.0.0.1 is 0100007F."""
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            sockets.add(str(descriptor.readlink()))
+    rows = [
+        line.split() for kind in ("tcp", "tcp6") for line in Path(f"/proc/{pid}/net/{kind}").read_text().splitlines()
+    ]
+    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]

@@ -98,7 +98,7 @@ def compare_losses(bench: Bench, part: str, flags: list[Any], steps: int, batch:
         with link.two_sites() as sites:
             results = train(sites, method, flags, batch)
         meter, last = results[0]["meter"], (steps - 1) // EVERY * EVERY  # whole cycles, less the start and the end
-        row = {"part": part, "method": method or "diloco"}
+        row: dict[str, Any] = {"part": part, "method": method or "diloco"}
         row["val_loss"] = statistics.mean(result["last"]["val_loss"] for result in results)
         row["bytes_per_step"] = (meter[last][1] - meter[EVERY][1]) / (last - EVERY)
         ddp = rows[0] if rows else row
