@@ -33,7 +33,7 @@ from loratrain import InputError, RunError
 from loratrain.config import dotted, flag
 from loratrain.lora import MOMENTS
 from loratrain.plugins import Hooks, Run
-from loratrain.prepare.storage import flush, sha256
+from loratrain.prepare.storage import as_json, flush, remove, sha256, whole_file, whole_folder, write_json, write_text  # noqa: F401
 from loratrain.pretrained import Network, fingerprint
 
 FORMAT_VERSION = 1
@@ -94,59 +94,6 @@ def fingerprints(run: Run, network: Network) -> dict[str, str]:
         + f", part {run.part[0]} of {run.part[1]}" * (run.part[1] > 1),
         "adapter": network.adapter.fingerprint() if network.adapter else "",
     }
-
-
-# --- Writing whole ---------------------------------------------------------------------------------
-
-
-@contextlib.contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which is then flushed to disk and renamed to `path`."""
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in [*partial.iterdir(), partial]:
-            flush(file)
-        remove(path)
-        partial.rename(path)
-        flush(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def remove(folder: Path) -> None:
-    """Renamed first, so that half of it is never found."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if folder.exists():
-        shutil.rmtree(folder.rename(doomed))
-
-
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """The same as `whole_folder`, for one file."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with whole_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def as_json(content: Any) -> Any:
-    return json.loads(json.dumps(content, default=str), parse_constant=lambda _: None)  # JSON has no NaN
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(as_json(content), indent=2, ensure_ascii=False) + "\n")
 
 
 @contextlib.contextmanager

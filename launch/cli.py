@@ -15,6 +15,8 @@ COMMANDS = {
     "generate": ("loratrain.launch.generate", "answer a prompt or a file of them, or chat"),
     "merge": ("loratrain.launch.merge", "merge an adapter into its base"),
     "report": ("loratrain.launch.report", "lay runs over each other in one HTML file"),
+    "launch": ("loratrain.launch.node", "train on all of a node's GPUs, with an exit status for schedulers"),
+    "sweep": ("loratrain.launch.sweep.command", "search settings, by a W&B sweep file"),
     "diloco": ("loratrain.launch.diloco", "train DiLoCo replicas on this machine"),
     "lighthouse": ("loratrain.launch.lighthouse", "the server at which DiLoCo replicas meet"),
     "plugins": ("loratrain.launch.plugins", "list the plugins and tasks"),

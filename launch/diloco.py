@@ -11,9 +11,8 @@ from loratrain import InputError, Preempted, RunError
 from loratrain.config import Config, parse
 from loratrain.launch import jobs
 from loratrain.launch.lighthouse import Lighthouse
-from loratrain.plugins import STOP_STATUSES, Plugin
+from loratrain.plugins import Plugin
 
-COMPLETE = STOP_STATUSES[:-1]
 RESTARTS = 3  # of each replica
 
 
@@ -58,11 +57,8 @@ class Replica:
             self.is_waiting &= not re.match(r"Step \d+: the group is", line)
         if code is None or self.status:
             return
-        status = jobs.result_in(self.folder).get("status")
-        if self.job.was_refused():
-            self.status = "refused"
-        elif code == 0 or status == "preempted":
-            self.status = status or "finished"
+        if status := {0: "ended", 2: "refused", 75: "preempted"}.get(self.job.exit_status()):
+            self.status = status
         elif may_restart and self.starts <= RESTARTS:
             self.say(f"Ended with status {code}. The others go on, and this one starts again.")
             self.start()
@@ -73,7 +69,7 @@ class Replica:
 def supervise(replicas: list[Replica], heard: list[int]) -> None:
     while not all(replica.status for replica in replicas):
         time.sleep(0.1)
-        done = [replica for replica in replicas if replica.status in COMPLETE]
+        done = [replica for replica in replicas if replica.status == "ended"]
         for replica in replicas:
             replica.look(may_restart=not heard and not done)
             if done and replica.is_waiting and not jobs.result_in(replica.folder):  # for a group that has ended
@@ -82,7 +78,7 @@ def supervise(replicas: list[Replica], heard: list[int]) -> None:
             heard.append(signal.SIGTERM)
         jobs.pass_on(heard, [replica.job for replica in replicas])
     for replica in replicas:
-        if replica.status in COMPLETE:
+        if replica.status == "ended":
             return print(f"The group's result is in {replica.folder}.")
     for replica in replicas:
         if replica.status == "refused":

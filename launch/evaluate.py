@@ -5,21 +5,26 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from tqdm import tqdm
 
-from loratrain import InputError, RunError, checkpoint, train
+from loratrain import InputError, RunError, train
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins._loading import load
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.origin import Origin
+from loratrain.prepare.storage import as_json
 
 
 @dataclass
 class EvalConfig(Config):
     """Print the task's metrics as one JSON object: loratrain eval [RUN | ADAPTER | MODEL] --data.path FILE."""
+
+    only: Literal["all", "val", "test"] = "all"
+    """Score only the rows that training, with the same data settings, held out for this."""
 
 
 @torch.no_grad()
@@ -31,13 +36,16 @@ def main(argv: Sequence[str], prog: str) -> None:
             from_pairs = origin.about.get("settings", {}).get("task") == "reward"
             task_name = "reward" if from_pairs else "classification" if len(head.labels) > 1 else "regression"
         config = trained.parse_command([*argv, "--task", task_name], prog, EvalConfig)
-    if not config.data.path:
-        raise InputError("There is nothing to score. Give --data.path.")
-    config.split.val = config.split.test = 0
-    config.data.val_path = config.data.test_path = ()
-    config.split.stratify, config.data.stream = None, False
+    if config.only == "all":
+        if not config.data.path:
+            raise InputError("There is nothing to score. Give --data.path.")
+        config.split.val = config.split.test = 0
+        config.data.val_path = config.data.test_path = ()
+        config.split.stratify, config.data.stream = None, False
     run, task = trained.start(config), config.objective
     dataset = run.dataset = prepare(config, run.origin)
+    if not (rows := dataset.train if config.only == "all" else getattr(dataset, config.only)):
+        raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
     if run.rank == 0:
         print("\n".join(line for line in dataset.report if not line.startswith("Using")), file=sys.stderr)
     if bool((head := task.head(run)) and head.classifies) != bool(run.origin.head):
@@ -47,8 +55,8 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     sums: dict[str, torch.Tensor] = {}
     units = 0
-    with tqdm(total=len(dataset.train), unit=" rows", delay=2, leave=False, disable=True if run.rank else None) as bar:
-        for step in task.steps(run, run.loader.evaluation(dataset.train), training=False):
+    with tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=True if run.rank else None) as bar:
+        for step in task.steps(run, run.loader.evaluation(rows), training=False):
             units += sum(map(task.units, step.examples))
             for batch in step.passes:
                 train.forward(run, batch, sums)
@@ -56,4 +64,4 @@ def main(argv: Sequence[str], prog: str) -> None:
     metrics = task.summarise(train.mean_over_ranks(sums, units))
     if not math.isfinite(metrics["loss"]):
         raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
-    run.log(json.dumps(checkpoint.as_json(metrics | {"rows": len(dataset.train), "scored": units})))
+    run.log(json.dumps(as_json(metrics | {"rows": len(rows), "scored": units})))

@@ -17,12 +17,14 @@ from loratrain import InputError, cores
 ROOT = Path(__file__).resolve().parents[1]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 SAVE_SECONDS = 600  # that torchrun leaves its ranks after a signal
+ON_LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 PR_SET_PDEATHSIG = 1
 
 
-def train_command(ranks: int) -> list[str]:
-    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    return [sys.executable, *[*torchrun.split(), "--nproc-per-node", str(ranks)] * (ranks > 1), str(ROOT / "train.py")]
+def train_command(ranks: int, meeting: Sequence[str] = ()) -> list[str]:
+    """`meeting` has torchrun's flags for several nodes."""
+    torchrun = ["-m", "torch.distributed.run", *(meeting or ON_LOOPBACK.split()), "--nproc-per-node", str(ranks)]
+    return [sys.executable, *torchrun * (ranks > 1 or bool(meeting)), str(ROOT / "train.py")]
 
 
 def cards() -> list[str]:
@@ -50,11 +52,6 @@ def result_in(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError):
         return dict(json.loads((folder / "result.json").read_text(encoding="utf-8")))
     return {}
-
-
-def was_refused(status: int, output: str) -> bool:
-    """For bad input, which no second try mends. torchrun exits with 1, and names its ranks' statuses."""
-    return status == InputError.exit_status or (status == 1 and bool(re.search(r"exitcode *: 2 ", output)))
 
 
 class Job:
@@ -86,8 +83,10 @@ class Job:
     def output(self) -> str:
         return self.log.read_bytes()[self.start :].decode(errors="replace")
 
-    def was_refused(self) -> bool:
-        return was_refused(self.process.returncode, self.output())
+    def exit_status(self) -> int:
+        """0, 2, 75 or 1. torchrun itself exits with 1, and names its ranks' statuses."""
+        ranks = re.findall(r"exitcode *: (\d+) \(pid", self.output()) if self.process.returncode == 1 else []
+        return next((status for status in (0, 2, 75) if status in (self.process.returncode, *map(int, ranks))), 1)
 
     def error(self) -> str:
         """Why it ended: its own one message, if it gave any."""

@@ -9,6 +9,7 @@ from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, export
 from loratrain.prepare.examples import Encoder
+from loratrain.prepare.storage import whole_folder
 
 
 @dataclass
@@ -32,7 +33,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     network, encoder = pretrained.assemble(run, Hooks(run), training=False), Encoder(origin.tokenizer, config.data)
     exporter = getattr(config, "export", export.Export())
     head = {"head": origin.head.settings()} if origin.head else {}
-    with checkpoint.naming_a_full_disk(target), checkpoint.whole_folder(target.resolve()) as folder:
+    with checkpoint.naming_a_full_disk(target), whole_folder(target.resolve()) as folder:
         exporter.write_model(folder, network, origin, encoder, head.get("head"))
         export.describe(folder, origin, encoder, origin.record | head)
     print(f"Merged model: {target}")

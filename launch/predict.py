@@ -20,6 +20,7 @@ from loratrain.plugins._loading import load, scores
 from loratrain.plugins.tasks._labelled import check_kind, encoder_for, read
 from loratrain.prepare.examples import Dropped, Example
 from loratrain.prepare.sources import Sources
+from loratrain.prepare.storage import as_json, whole_file
 from loratrain.prepare.values import Row, as_text, to_row
 from loratrain.prepare.windows import Converter
 
@@ -85,7 +86,7 @@ def cell(value: Any) -> str:
 
 def write(file: TextIO, rows: Iterator[Row], columns: list[str] | None) -> None:
     if columns is None:
-        file.writelines(json.dumps(checkpoint.as_json(row), ensure_ascii=False) + "\n" for row in rows)
+        file.writelines(json.dumps(as_json(row), ensure_ascii=False) + "\n" for row in rows)
         return
     file.write("\ufeff")  # or Excel would not take it for UTF-8
     csv.writer(file).writerow(map(cell, columns))
@@ -119,7 +120,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         return write(sys.stdout, rows, None)
     with (
         checkpoint.naming_a_full_disk(target),
-        checkpoint.whole_file(target) as partial,
+        whole_file(target) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,
     ):
         write(file, rows, [*columns, *names] if target.suffix.lower() == ".csv" else None)

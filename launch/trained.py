@@ -26,11 +26,17 @@ def parse_command(argv: Sequence[str], prog: str, kind: type[Extended]) -> Exten
         return parse(["--model.adapter", folder, *argv], prog, kind)
     # The result has the tokenizer and the template as trained, and knows its base from wherever it is used.
     only_merged = [name for name in results if Path(folder, name).is_dir()] == ["model"]
-    undone = [f"{key}=None" for key in ("data.max_samples", "data.tokenizer", "data.chat_template", "output_dir")]
-    undone += ["quant.type=none"] * only_merged
-    config = parse(
-        ["--config", str(Path(folder, "config.yaml")), "--model.adapter", folder, *undone, *argv], prog, kind
-    )
+    flags = [
+        "--config",
+        str(Path(folder, "config.yaml")),
+        "--model.adapter",
+        folder,
+        *["quant.type=none"] * only_merged,
+    ]
+    flags += [f"{key}=None" for key in ("data.tokenizer", "data.chat_template", "output_dir")]
+    config = parse([*flags, *argv], prog, kind)
+    if getattr(config, "only", "all") == "all":  # the run's own splits depend on it
+        config = parse([*flags, "data.max_samples=None", *argv], prog, kind)
     config.given -= set() if any("model.name" in word for word in argv) else {"model.name"}
     return config
 

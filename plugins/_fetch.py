@@ -8,6 +8,7 @@ from loratrain.plugins import Run
 from loratrain.plugins._services import warn
 from loratrain.plugins._shelf import Damaged, Shelf
 from loratrain.plugins._uploads import Stored, stored_checkpoints
+from loratrain.prepare.storage import whole_folder
 
 BESIDE_THE_WEIGHTS = ("metrics.jsonl", "config.yaml", "report.html", "result.json")  # the result last: it ends a run
 
@@ -42,7 +43,7 @@ def fetch_checkpoint(shelf: Shelf, run: Run, place: str, item: Stored, is_newest
     """Its marker; empty if it is unfinished or damaged."""
     if marker := shelf.marker(str(item)):
         try:
-            with checkpoint.whole_folder(checkpoint.path_of(run.folder, item.step)) as folder:
+            with whole_folder(checkpoint.path_of(run.folder, item.step)) as folder:
                 shelf.download(marker, folder)
                 if is_newest and (folder / "metrics.jsonl").exists():
                     (folder / "metrics.jsonl").replace(run.folder / "metrics.jsonl")
@@ -59,7 +60,7 @@ def fetch_result(shelf: Shelf, run: Run, place: str, last: Stored) -> None:
     for marker in (shelf.marker(name) for name in shelf.names() if not name.startswith("checkpoint-")):
         if (marker.get("run"), marker.get("step")) == (last.run, last.step) and not marker["name"].endswith("-merged"):
             try:
-                with checkpoint.whole_folder(run.folder / ("adapter" if marker["is_adapter"] else "model")) as folder:
+                with whole_folder(run.folder / ("adapter" if marker["is_adapter"] else "model")) as folder:
                     shelf.download(marker, folder)
                     for name in filter(marker["files"].get, BESIDE_THE_WEIGHTS):
                         (folder / name).replace(run.folder / name)

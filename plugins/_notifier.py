@@ -19,6 +19,7 @@ from typing import Any
 from loratrain import InputError, RunError, __version__, limits, printable
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import cause, final_metrics, redacted, secret, warn
+from loratrain.prepare.storage import as_json
 
 EVENTS = {"finished": "success", "approved": "success", "rejected": "failure", "failed": "failure"}
 EVENTS |= {"early_stopped": "early_stop", "preempted": "preemption"}
@@ -103,8 +104,6 @@ class Notifier(Plugin):
                 warn(f"the {self.plugin} notification got no answer in {self.wait_seconds:g} seconds.")
 
     def tell(self, run: Run, event: str, what: str, facts: dict[str, Any]) -> None:
-        from loratrain.checkpoint import as_json
-
         name, total = run.folder.resolve().name, getattr(run, "total_steps", None)
         moment = f"Step {run.step:,} of {total:,}" if total else "Before training"
         lines = [f"{moment}, on {socket.gethostname()}, in {run.folder}."]

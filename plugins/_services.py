@@ -21,11 +21,12 @@ SUCCESSES = ("finished", "early_stopped", "approved")
 Result = TypeVar("Result")
 
 
-def require(package: str, extra: str) -> None:
+def require(package: str, extra: str, what: str = "") -> None:
     """Without importing it, which can take many seconds."""
     spec = importlib.util.find_spec(package)
     if not spec or not spec.origin:  # a folder called wandb/ is no package
-        raise InputError(f'The {extra} plugin needs {package}. In loratrain\'s checkout, run: pip install ".[{extra}]"')
+        what = what or f"The {extra} plugin"
+        raise InputError(f'{what} needs {package}. In loratrain\'s checkout, run: pip install ".[{extra}]"')
 
 
 def secret(name: str, what: str) -> str:

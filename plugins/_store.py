@@ -22,7 +22,7 @@ from loratrain.plugins._page import Shown, page
 from loratrain.plugins._ranked import chosen_for_export
 from loratrain.plugins._services import SUCCESSES, Result, cause, run_id, warn, within
 from loratrain.plugins._shelf import Shelf
-from loratrain.prepare.storage import key, sha256
+from loratrain.prepare.storage import key, sha256, write_json
 
 VERSION = re.compile(r"(?!checkpoint-|probe-|main$|.*-merged$)[A-Za-z0-9]+([._-][A-Za-z0-9]+)*")
 
@@ -117,7 +117,7 @@ class Store(Plugin, Shelf):
 
     def publish(self, run: Run, status: str) -> None:
         """The result, with its curves and its report."""
-        from loratrain.checkpoint import result_of, write_json
+        from loratrain.checkpoint import result_of
         from loratrain.plugins._fetch import newest_here
 
         self.has_published, self.id, name = True, self.id or newest_here(run)[1] or uuid.uuid4().hex[:8], ""

@@ -148,3 +148,8 @@ class Tracker(Plugin):
         if not self.warned:
             self.warned = True
             warn(f"the {self.file.stem} tracker {what}. Training is not affected, and metrics.jsonl has every step.")
+
+
+def plain_name(name: str) -> str:
+    """A metric's name in the run folder, from its name at a tracker."""
+    return name.removeprefix("train/").removeprefix("final/").replace("val/", "val_", 1)

@@ -129,7 +129,9 @@ class Diloco(Plugin):
 
     def own_partition(self, model: Any) -> Any:
         wanted = self.pattern == "auto" and not self.modules
-        return wanted and (getattr(model, "partition", None) or getattr(getattr(model, "network", 0), "partition", None))
+        return wanted and (
+            getattr(model, "partition", None) or getattr(getattr(model, "network", 0), "partition", None)
+        )
 
     def partition(self, run: Run, model: Any) -> list[list[str]]:
         from loratrain.plugins._fragments import by_layers, by_names

@@ -13,6 +13,7 @@ import yaml
 
 from loratrain import __version__
 from loratrain.plugins import Hooks, Plugin, Run
+from loratrain.prepare.storage import remove, whole_folder, write_json
 
 if TYPE_CHECKING:
     from loratrain.prepare.examples import Encoder
@@ -34,7 +35,7 @@ class Export(Plugin):
 
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain import pretrained
-        from loratrain.checkpoint import read_state, remove, whole_folder
+        from loratrain.checkpoint import read_state
 
         origin, encoder = run.origin, run.dataset.encoder
         record: dict[str, Any] = {"format_version": 1, "loratrain": __version__, "quant": asdict(run.config.quant)}
@@ -68,7 +69,6 @@ class Export(Plugin):
         import torch
 
         from loratrain import pretrained
-        from loratrain.checkpoint import write_json
 
         stored = origin.settings.get("dtype") or origin.settings.get("torch_dtype") or "float32"
         dtype_name = DTYPE_NAMES.get(self.dtype, stored)
@@ -123,7 +123,6 @@ def without_value_head(file: Path) -> None:
 
 def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, Any]) -> None:
     """All that goes beside the weights."""
-    from loratrain.checkpoint import write_json
     from loratrain.prepare.origin import RECORD
 
     if "format_version" in record:  # an adapter from elsewhere has none

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loratrain import limits
 from loratrain.plugins import Run, _ranked
+from loratrain.prepare.storage import remove
 
 
 @dataclass
@@ -28,4 +29,4 @@ class KeepBest(_ranked.Ranked):
         kept = {*present[-2:], *self.ranking(run)[: self.k], *_ranked.chosen_for_export(run)}
         for old in present:
             if old not in kept:
-                checkpoint.remove(old)
+                remove(old)

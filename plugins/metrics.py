@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loratrain.plugins import Plugin, Run
-from loratrain.prepare.storage import flush
+from loratrain.prepare.storage import flush, write_text
 
 
 @dataclass
@@ -16,8 +16,6 @@ class Metrics(Plugin):
 
     def on_start(self, run: Run) -> None:
         """Drops the lines of steps that are about to be made again, and a line that a kill cut short."""
-        from loratrain.checkpoint import write_text
-
         path, kept = run.folder / "metrics.jsonl", []
         validated = run.result.get("last", {}).get("step", -1)
         for line in path.read_text(errors="replace").splitlines() if path.exists() else ():

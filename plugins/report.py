@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._page import Shown, page
+from loratrain.prepare.storage import write_text
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Report(Plugin):
             self.write(run, status)
 
     def write(self, run: Run, status: str) -> None:
-        from loratrain.checkpoint import result_of, write_text
+        from loratrain.checkpoint import result_of
 
         write_text(run.folder / "report.html", page([Shown.read(run.folder, result_of(run, status))]))
         self.written = time.monotonic()

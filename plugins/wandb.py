@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loratrain.plugins._tracker import Start, Tracker
+from loratrain.plugins._tracker import Start, Tracker, plain_name
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Wandb(Tracker):
         return str(self.client.url or f"offline, in {Path(self.client.dir).parent}")
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
+        if "WANDB_SWEEP_ID" in os.environ:  # a sweep file names its metric as metrics.jsonl does
+            metrics = metrics | {plain_name(name): value for name, value in metrics.items()}
         self.client.log(metrics | {"step": step})
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:

@@ -1,13 +1,15 @@
-"""The cache folder, in which a thing appears whole or not at all, however many processes want it."""
+"""Files and folders that appear whole or not at all: in the cache, however many processes want them, and elsewhere."""
 
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from loratrain import InputError
 from loratrain.prepare.flags import Data
@@ -80,3 +82,53 @@ def sha256(path: Path, root: Path | None = None) -> str:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(digest)
     return digest
+
+
+@contextlib.contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which is then flushed to disk and renamed to `path`."""
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in [*partial.iterdir(), partial]:
+            flush(file)
+        remove(path)
+        partial.rename(path)
+        flush(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that half of it is never found."""
+    doomed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """The same as `whole_folder`, for one file."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def as_json(content: Any) -> Any:
+    return json.loads(json.dumps(content, default=str), parse_constant=lambda _: None)  # JSON has no NaN
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(as_json(content), indent=2, ensure_ascii=False) + "\n")

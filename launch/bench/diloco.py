@@ -105,7 +105,6 @@ def compare_losses(bench: Bench, part: str, flags: list[Any], steps: int, batch:
         row["loss_over_ddp"] = row["val_loss"] / ddp["val_loss"] - 1
         row["fewer_bytes"] = None if method == "alone" else ddp["bytes_per_step"] / row["bytes_per_step"]
         rows.append(row)
-        print(json.dumps(row), file=sys.stderr)
     return rows
 
 

@@ -1,0 +1,51 @@
+"""`loratrain launch`: torchrun on this node, with a rank for each GPU, and an exit status that tells what happened."""
+
+import argparse
+import contextlib
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from loratrain import InputError, Preempted
+from loratrain.config import Config, parse
+from loratrain.launch import jobs
+from loratrain.plugins._roster import host_and_port
+
+# What torchrun adds when its ranks have said why they end.
+AFTERMATH = re.compile(r"Traceback \(most recent|[WE]\d{4} .* torch/distributed/")
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    about = "Train on this node's GPUs. Exits with 0 when done, 2 for bad input, 75 when pre-empted, and otherwise 1."
+    parser = argparse.ArgumentParser(prog, description=f"{about} All other flags are training's.", allow_abbrev=False)
+    parser.add_argument("--ranks", type=int, help="on this node. Default: one for each GPU, or 1")
+    parser.add_argument("--nodes", type=int, default=1, help="in the whole job")
+    parser.add_argument("--node-rank", type=int, default=0, help="which of them this is, from 0")
+    parser.add_argument("--master", help="HOST:PORT of node 0, on a private network")
+    options, flags = parser.parse_known_args(argv)
+    config: Config = parse(flags, prog)
+    ranks = options.ranks if options.ranks is not None else len(jobs.cards()) * (config.device != "cpu") or 1
+    if ranks < 1 or not 0 <= options.node_rank < options.nodes:
+        raise InputError("--ranks and --nodes must be at least 1, and --node-rank below --nodes.")
+    meeting = []
+    if options.nodes > 1:
+        host, port = host_and_port(options.master or "", "--master")
+        meeting = f"--nnodes {options.nodes} --node-rank {options.node_rank} --master-addr {host}".split()
+        meeting += ["--master-port", str(port)]
+    with tempfile.TemporaryDirectory() as scratch, jobs.signals_heard() as heard:
+        job = jobs.Job([*jobs.train_command(ranks, meeting), *flags], Path(scratch, "log"), {})
+        said_why = muted = ended = False
+        while not ended:
+            time.sleep(0.1)
+            jobs.pass_on(heard, [job])
+            ended = job.process.poll() is not None
+            for line in job.new_lines():
+                said_why |= line.startswith(("error: ", "The run ended as"))
+                muted |= bool(AFTERMATH.match(line)) and said_why
+                with contextlib.suppress(OSError):  # the terminal may have gone, and the run must still save
+                    print(end="" if muted else f"{line}\n", flush=True)
+        status = job.exit_status()
+    sys.exit(Preempted.exit_status if heard and status not in (0, InputError.exit_status) else status)

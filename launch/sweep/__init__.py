@@ -1,0 +1,1 @@
+"""`loratrain sweep`. `command.py` is the way in."""
