@@ -371,17 +371,8 @@ def parse(
     plugins: Sequence[str] = (),
 ) -> Extended:
     """The command line, the YAML file that it names and .env, checked. A command may extend Config, and add plugins."""
-    if Path(".env").is_file():
-        for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
-            if text is not None:  # as UTF-8, whatever the locale
-                os.environb.setdefault(name.encode(), text.encode())
-    flags, given = _read_given(argv, _switches(base))
-
     # Plugins and the task bring flags of their own, so they are loaded first.
-    task, added, removed = (
-        flags.get(key) or _convert(key, given.get(key, default), tuple[str, ...])
-        for key, default in (("task", "sft"), ("plugins", []), ("without", []))
-    )
+    task, added, removed = read_early(argv, base, {"task": "sft", "plugins": [], "without": []}).values()
     schema = _schema(base, "".join(task[:1]), [*added, *plugins], removed)
     settings = {key: (kind, spec) for key, kind, spec in _settings(schema)}
     flags, given = _read_given(argv, _switches(schema))  # again, now that their switches are known
@@ -393,12 +384,12 @@ def parse(
         if key.startswith("variables."):
             values["variables"][key.removeprefix("variables.")] = _convert(key, value, str)
             as_typed[key] = value
-        elif key in settings:
+        elif key in settings and (key, value) != ("variables", None):
             values[key] = _convert(key, value, settings[key][0])
-        elif inner := [name for name in settings if name.startswith(f"{key}.")]:
-            raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
-        else:
+        elif not (inner := [name for name in [*settings, "variables.NAME"] if name.startswith(f"{key}.")]):
             raise InputError(f"Unknown setting {key}.{_hint(key, settings)}")
+        elif value is not None:  # a section may have nothing under it
+            raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
     values = flatten(_run_tyro(schema, flags, settings, values, prog)) | {"variables": values["variables"]}
 
     for key, (_, spec) in settings.items():
@@ -409,6 +400,16 @@ def parse(
     config: Extended = _build(schema, values)
     config.as_typed, config.given = as_typed, {key.replace(".no_", ".") for key in (*flags, *given)}
     return config
+
+
+def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
+    """Loads .env, and reads a few settings as lists of words, before the others are known."""
+    if Path(".env").is_file():
+        for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
+            if text is not None:  # as UTF-8, whatever the locale
+                os.environb.setdefault(name.encode(), text.encode())
+    flags, given = _read_given(argv, _switches(base))
+    return {key: flags.get(key) or _convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
 
 
 def _read_given(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[str, list[str]], dict[str, Any]]:
@@ -515,8 +516,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             key = _key(f"{prefix}{name}")
             if isinstance(value, dict) and key.count(".") < 4:
                 yield from leaves(value, key + ".")
-            elif value is not None or key not in vars(Config()) or key in flatten(Config()).keys() - {"variables"}:
-                yield key, value  # a section with nothing under it is no setting
+            else:
+                yield key, value
 
     return dict(leaves(tree, ""))
 

@@ -1,8 +1,10 @@
 """The `loratrain` command."""
 
+import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 
 from loratrain import InputError, RunError, __version__, printable, suggestion
 
@@ -17,6 +19,11 @@ COMMANDS = {
     "report": ("loratrain.launch.report", "lay runs over each other in one HTML file"),
     "launch": ("loratrain.launch.node", "train on all of a node's GPUs, with an exit status for schedulers"),
     "sweep": ("loratrain.launch.sweep.command", "search settings, by a W&B sweep file"),
+    "pipeline": ("loratrain.launch.pipeline.command", "from a manifest to a stored, tested and tagged model"),
+    "status": ("loratrain.launch.pipeline.steering", "show a pipeline's step, provider, time and cost"),
+    "approve": ("loratrain.launch.pipeline.steering", "end a pipeline's training now, and publish"),
+    "reject": ("loratrain.launch.pipeline.steering", "abort a pipeline, and remove its checkpoints from the store"),
+    "cleanup": ("loratrain.launch.pipeline.cleanup", "destroy the machines that a killed pipeline left"),
     "diloco": ("loratrain.launch.diloco", "train DiLoCo replicas on this machine"),
     "lighthouse": ("loratrain.launch.lighthouse", "the server at which DiLoCo replicas meet"),
     "plugins": ("loratrain.launch.plugins", "list the plugins and tasks"),
@@ -42,12 +49,18 @@ def main() -> None:
         return
     words = 2 if arguments[0] == "bench" else 1
     name = " ".join(arguments[:words])
-    try:
+    with one_message(closed_pipe_status=int(name != "preview")):
         if name not in COMMANDS:
             raise InputError(
                 f"Unknown command {name}.{suggestion(name, COMMANDS)} The commands: {', '.join(COMMANDS)}."
             )
         importlib.import_module(COMMANDS[name][0]).main(arguments[words:], f"loratrain {name}")
+
+
+@contextlib.contextmanager
+def one_message(closed_pipe_status: int = 1) -> Iterator[None]:
+    try:
+        yield
         sys.stdout.flush()
     except RunError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -56,4 +69,4 @@ def main() -> None:
         sys.exit(130)
     except BrokenPipeError:  # as in `loratrain preview --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(0 if name == "preview" else 1)
+        sys.exit(closed_pipe_status)

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
@@ -27,8 +27,14 @@ class EvalConfig(Config):
     """Score only the rows that training, with the same data settings, held out for this."""
 
 
-@torch.no_grad()
 def main(argv: Sequence[str], prog: str) -> None:
+    metrics = score(argv, prog)
+    if torch.distributed.get_rank() == 0:
+        print(json.dumps(metrics))
+
+
+@torch.no_grad()
+def score(argv: Sequence[str], prog: str) -> Any:
     config = trained.parse_command(argv, prog, EvalConfig)
     if "task" not in config.given:  # a classifier without its run folder names its task by its head
         head, task_name = (origin := Origin(config)).head, "sft"
@@ -64,4 +70,4 @@ def main(argv: Sequence[str], prog: str) -> None:
     metrics = task.summarise(train.mean_over_ranks(sums, units))
     if not math.isfinite(metrics["loss"]):
         raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
-    run.log(json.dumps(as_json(metrics | {"rows": len(rows), "scored": units})))
+    return as_json(metrics | {"rows": len(rows), "scored": units})

@@ -21,13 +21,14 @@ def newest_here(run: Run) -> tuple[int, str]:
     return -1, ""
 
 
-def fetch(shelf: Shelf, run: Run, place: str) -> None:
+def fetch(shelf: Shelf, run: Run, place: str, name: str | None = None) -> None:
     if not (stored := stored_checkpoints(shelf)):
         return
     step, owner = newest_here(run)
     if step < 0:  # of the runs that have had this folder's name, the last to upload
+        name = name or run.folder.resolve().name
         markers = (shelf.marker(str(item)) for item in sorted(stored, key=lambda item: -item.number))
-        owner = next((one["run"] for one in markers if one.get("folder_name") == run.folder.resolve().name), "")
+        owner = next((one["run"] for one in markers if one.get("folder_name") == name), "")
     ahead = [item for item in reversed(stored) if item.run == owner and item.step > step]
     for newest in ahead:
         if marker := fetch_checkpoint(shelf, run, place, newest, is_newest=True):

@@ -97,6 +97,9 @@ class Notifier(Plugin):
                     if not isinstance(error, RunError) and run.store.check(["error"]):
                         facts["error"] = redacted(run.store.get("error").decode().partition(" ")[2])[:1000]
             self.tell(run, EVENTS[status], status.replace("_", " "), facts)
+        self.wait_for_delivery()
+
+    def wait_for_delivery(self) -> None:
         deadline = time.monotonic() + self.wait_seconds + 1
         for thread in self.sending:
             thread.join(max(0, deadline - time.monotonic()))

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class Store(Plugin, Shelf):
     """The final model's name in the store. Default: the next of v1, v2, ..."""
     wait_minutes: float = limits(60.0, 1e-3)
     """How long the end of the run waits for an upload."""
+    run_name: str | None = field(default=None, kw_only=True)
+    """Of the run's place in the store. Default: the run folder's name."""
+    final: bool = field(default=True, kw_only=True)
+    """Store the final model, and not only checkpoints."""
 
     def __post_init__(self) -> None:
         self.plugin = Path(inspect.getfile(type(self))).stem
@@ -49,18 +53,24 @@ class Store(Plugin, Shelf):
 
         if self.version and not VERSION.fullmatch(self.version):
             raise InputError(f"{self.flag('version')} {self.version} is no usable name. Give one like v1.2.0.")
-        try:
-            place = self.connect(run.folder.resolve().name)
+        name = self.run_name or run.folder.resolve().name
+        with self.refusing():
+            place = self.connect(name)
             self.probe()
             if self.keep:
-                fetch(self, run, place)
+                fetch(self, run, place, name)
+        self.place, self.outbox = place, run.folder / f".{self.plugin}-uploads"
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        try:
+            yield
         except RunError:
             raise
         except Exception as error:
             raise InputError(
                 f"The {self.plugin} store can't be used: {cause(error)}. Check its settings and credentials."
             ) from None
-        self.place, self.outbox = place, run.folder / f".{self.plugin}-uploads"
 
     def probe(self) -> None:
         """Credentials that can only read would otherwise be found out at the first save."""
@@ -82,7 +92,7 @@ class Store(Plugin, Shelf):
         from loratrain.checkpoint import path_of
 
         shutil.rmtree(self.outbox, ignore_errors=True)
-        self.uploads = _uploads.Uploads(self, self.place, self.id, self.keep, self.outbox)
+        self.uploads = _uploads.Uploads(self, self.place, self.id, self.keep, self.outbox, self.run_name)
         if (resumed := path_of(run.folder, run.step)).is_dir():
             self.on_save(run, resumed)  # its upload may have been cut short
 
@@ -94,14 +104,14 @@ class Store(Plugin, Shelf):
         """Here, so that a model that can't be stored fails the run, and the same command tries again."""
         if self.uploads and not self.uploads.finish(len(_uploads.PAUSES), 60 * self.wait_minutes):
             raise RunError(f"Training is done, but {self.uploads.problem} The same command tries again.")
-        if (status := run.wants_stop or "finished") in SUCCESSES:
+        if (status := run.wants_stop or "finished") in SUCCESSES and self.final:
             self.publish(run, status)
 
     def on_end(self, run: Run, status: str) -> None:
         try:
             if self.uploads and not self.uploads.given_up and not self.uploads.finish(2, 60 * self.wait_minutes):
                 warn(f"{self.uploads.problem} It is in the run folder, and goes up at the next start.")
-            if self.place and status in SUCCESSES and not self.has_published:  # as when it had ended without a store
+            if self.place and self.final and status in SUCCESSES and not self.has_published:  # it had ended without one
                 self.publish(run, status)
         finally:
             if self.id and self.place:

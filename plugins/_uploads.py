@@ -49,7 +49,8 @@ def snapshot(source: Path, also: Iterable[Path], outbox: Path) -> Path:
 
 
 class Uploads:
-    def __init__(self, shelf: Shelf, place: str, run: str, keep: int, outbox: Path) -> None:
+    def __init__(self, shelf: Shelf, place: str, run: str, keep: int, outbox: Path, name: str | None = None) -> None:
+        self.name = name or outbox.parent.resolve().name
         self.shelf, self.place, self.run, self.keep, self.outbox = shelf, place, run, keep, outbox
         self.waiting: dict[int, tuple[Path, list[int]]] = {}  # by step: its snapshot, and the best steps at the time
         self.best: list[int] = []  # the steps that may yet be exported
@@ -99,7 +100,7 @@ class Uploads:
         state = sha256(folder / "checkpoint.json")  # which has the other files' checksums
         if not any(marker and marker["files"]["checkpoint.json"] == state for marker in markers.values()):
             item = Stored(step, 1 + max((item.number for item in stored), default=0), self.run)
-            self.shelf.upload(str(item), folder, self.run, best=best, folder_name=self.outbox.parent.resolve().name)
+            self.shelf.upload(str(item), folder, self.run, best=best, folder_name=self.name)
             markers[item] = {"best": best}
         # Only this thread uploads for this run, so none of these is in flight. Other runs' are left alone.
         whole = {item.step: item for item in sorted(markers) if markers[item]}

@@ -74,7 +74,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
     encoder = Encoder((origin or Origin(config)).tokenizer, data)
     converter = Converter(encoder, task, None if task.joins_rows else config.split.stratify)
     report: list[str] = []
-    files = _find_files(config, report)
+    files = find_files(config, report)
 
     given = {
         name: cached_shards(_local(files[name]), Converter(encoder, task)) for name in ("val", "test") if files[name]
@@ -116,7 +116,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
     return Dataset(train, val, test, encoder, list(map(printable, report)), shared, stream)
 
 
-def _find_files(config: Config, report: list[str]) -> dict[str, list[File]]:
+def find_files(config: Config, report: list[str]) -> dict[str, list[File]]:
     data = config.data
     wanted = {
         "train": (data.path, Sources(data, "--data.path", data.split, data.stream)),

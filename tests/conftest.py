@@ -9,7 +9,7 @@ import pytest
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
 # Each of these clients would otherwise report home, or ask a cloud's metadata address.
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", COMET_ERROR_TRACKING_ENABLE="false")
 os.environ.update(COMET_AUTO_LOG_ENV_DETAILS="false", COMET_DISABLE_AUTO_LOGGING="1")
 
@@ -24,6 +24,7 @@ from loratrain.plugins import _uploads  # noqa: E402
 from loratrain.prepare import remote  # noqa: E402
 
 import helpers  # noqa: E402
+import pipelines  # noqa: E402
 import services  # noqa: E402
 from fake_hub import Hub  # noqa: E402
 
@@ -144,3 +145,12 @@ def bucket(seaweed, monkeypatch):
     for name, value in seaweed.environment.items():
         monkeypatch.setenv(name, value)
     return seaweed.new_bucket()
+
+
+@pytest.fixture
+def project(llama, chats, inbox, monkeypatch, tmp_path_factory):
+    """The working folder is a repository with a manifest. Returns the folder of the machines' records."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    pipelines.make_project(llama, chats)
+    return Path(os.environ["XDG_STATE_HOME"], "loratrain", "machines")

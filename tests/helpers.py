@@ -155,7 +155,7 @@ def command(capsys, *arguments):
     """Runs a loratrain command in this process, and returns what it printed."""
     capsys.readouterr()
     with same_environment():
-        importlib.import_module(COMMANDS[arguments[0]][0]).main(words(arguments[1:]), "loratrain")
+        importlib.import_module(COMMANDS[arguments[0]][0]).main(words(arguments[1:]), f"loratrain {arguments[0]}")
     return capsys.readouterr().out
 
 

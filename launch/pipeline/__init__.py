@@ -1,0 +1,1 @@
+"""`loratrain pipeline`. `command.py` has its steps, in order."""

@@ -1,0 +1,218 @@
+"""What a machine is given: the checkout as it is, the files that the settings name, the secrets, and the steps."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from loratrain import InputError
+from loratrain.config import DEFAULT_PLUGINS, VARIABLE, Config, flatten
+from loratrain.launch.jobs import ROOT
+from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
+from loratrain.launch.providers import Provider
+from loratrain.plugins import Plugin, Task
+from loratrain.plugins._notifier import Notifier
+from loratrain.prepare.dataset import find_files
+
+PATHS = ("model.name", "model.adapter", "data.tokenizer", "data.chat_template", "data.filter", "data.reader")
+ALSO_PATHS = ("split.stratify", "deepspeed.config")
+EXTRAS = {"s3": "s3", "wandb_store": "wandb"} | {
+    x: x for x in ("wandb", "mlflow", "comet", "tensorboard", "transformers")
+}
+VARIABLES = {
+    "wandb": "WANDB_",
+    "wandb_store": "WANDB_",
+    "comet": "COMET_",
+    "mlflow": "MLFLOW_",
+    "drive": "RCLONE_CONFIG_",
+}
+INSTEAD = "LORATRAIN_REMOTE_"  # LORATRAIN_REMOTE_X here is X there
+# With the system's packages, so that a torch that is there, and new enough, is used.
+INSTALL = """set -e
+for python in python3 python3.13 python3.12 python3.11 ""; do
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+done
+[ -n "$python" ] || { echo "error: the machine has no Python 3.11 or newer."; exit 1; }
+"$python" -m venv --system-site-packages venv || "$python" -m venv --system-site-packages --without-pip venv
+venv/bin/python -m pip --version >/dev/null 2>&1 || {
+    echo "error: the machine's Python has neither pip nor ensurepip. Install $python-venv, or set compute.install."
+    exit 1
+}
+venv/bin/python -m pip install --quiet --requirement requirements.txt
+"""
+
+
+class Bundle:
+    def __init__(self, manifest: Manifest, provider: Provider, recipe: str) -> None:
+        self.manifest, self.provider, self.recipe = manifest, provider, recipe
+        self.travels = provider.is_remote
+        self.files: dict[str, Path] = {}  # by their names there
+        self.sections = {name: x for name, x in manifest.sections(Plugin).items() if not isinstance(x, Notifier)}
+        self.settings = self.training_settings()
+
+    def place(self, path: Path) -> str:
+        """A local file's name on the machine."""
+        if not self.travels:
+            return str(path.absolute())
+        self.files[name := f"files/{len(self.files)}/{path.absolute().name}"] = path
+        return name
+
+    def with_files(self, key: str, value: Any) -> Any:
+        """A plugin's setting is taken for a path if it names a file, or a model's folder."""
+        if isinstance(value, tuple):
+            return tuple(self.with_files(key, item) for item in value)
+        is_core = key in flatten(Config())
+        if not isinstance(value, str) or not value or (is_core and key not in PATHS + ALSO_PATHS):
+            return value
+        function = re.search(r"(?<=\.py):\w+$|$", value)
+        assert function
+        path = os.path.expanduser(value[: function.start()])  # noqa: PTH111  these take any text, however long
+        marks = ("config.json", "adapter_config.json", "tokenizer.json", "config.yaml")
+        if any(map(os.path.isfile, (path, *(f"{path}/{mark}" for mark in marks)))):
+            return self.place(Path(path)) + function[0]
+        return value
+
+    def training_settings(self) -> dict[str, Any]:
+        """By dotted key. ${VAR} stays as typed, so that its value is saved nowhere."""
+        manifest, store = self.manifest, self.manifest.shelf.plugin
+        left_out = {*OWN_KEYS, "variables", *manifest.sections(Notifier)}
+        values = {key: value for key, value in flatten(manifest).items() if key.split(".")[0] not in left_out}
+        defaults = flatten(Config())
+        for name, section in self.sections.items():
+            defaults |= {f"{name}.{spec.name}": spec.default for spec in dataclasses.fields(section)}
+        changed = {key: value for key, value in values.items() if key in manifest.given or value != defaults.get(key)}
+        settings = {key: value for key, value in manifest.as_typed.items() if key.startswith("variables.")}
+        for key, value in changed.items():
+            moved = self.with_files(key, value) if self.travels else value
+            settings[key] = manifest.as_typed[key] if key in manifest.as_typed and moved == value else moved
+
+        for part, files in find_files(manifest, []).items():
+            key = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}[part]
+            if files and all(isinstance(file, Path) for file in files):  # a stream's URLs stay
+                settings[key] = [self.place(Path(str(file))) for file in files]
+        names = {}
+        for name, section in self.sections.items():
+            file = Path(inspect.getfile(type(section)))
+            names[name] = name if file.is_relative_to(ROOT / "plugins") else self.place(file)
+        (task,) = manifest.sections(Task)
+        settings |= {"task": names.pop(task), "without": list(manifest.without)}
+        settings["plugins"] = [*(place for name, place in names.items() if name not in DEFAULT_PLUGINS), "pipeline"]
+        settings |= {f"{store}.run_name": manifest.name, f"{store}.final": False}
+        settings |= {"export.what": manifest.output.what.replace("full", "model")}
+        settings["output_dir"] = manifest.name if self.travels else str(manifest.folder())
+        if self.travels:
+            settings.pop("data.cache_dir", None)
+        return settings
+
+    def secrets(self) -> dict[str, str]:
+        """Only what the settings and the plugins in use need. This machine's own job has them already."""
+        if not self.travels:
+            return {}
+        import huggingface_hub
+
+        names = {name for name, _ in VARIABLE.findall(json.dumps(self.settings, default=str))}
+        names |= {*self.manifest.compute.env, "HF_ENDPOINT"}
+        starts = tuple(start for plugin, start in VARIABLES.items() if plugin in self.sections)
+        wanted = {name for name in os.environ if name in names or name.startswith(starts)}
+        found = {name: os.environ[name] for name in wanted if not name.endswith("_DIR") or name in names}
+        found |= {"HF_TOKEN": token} if (token := huggingface_hub.get_token()) else {}
+        if "s3" in self.sections:
+            found |= aws_variables(with_keys=not getattr(self.provider, "instance_profile", None))
+        if "drive" in self.sections:
+            found = rclone_variables(self.sections["drive"].path.partition(":")[0]) | found
+        instead = {name.removeprefix(INSTEAD): value for name, value in os.environ.items() if name.startswith(INSTEAD)}
+        if "AWS_ACCESS_KEY_ID" in instead:
+            found.pop("AWS_SESSION_TOKEN", None)
+        return found | instead
+
+    def job(self, id: str, provider: str, seconds: float | None) -> dict[str, Any]:
+        manifest = self.manifest
+        worker = ["venv/bin/python" if self.travels else sys.executable, "-m", "loratrain.launch.pipeline.worker"]
+        steps = [("install", ["sh", "-c", manifest.compute.install or INSTALL])] * self.travels
+        steps += [(name, [*worker, name]) for name in ("check", "train", "publish")]
+        base = Path(manifest.model.name or "").expanduser()
+        return {
+            "id": id,
+            "steps": steps,
+            "seconds": seconds,
+            "cwd": "" if self.travels else str(Path.cwd()),
+            "environment": {"LORATRAIN_PROVIDER": provider},
+            "notice_url": self.provider.notice_url(),
+            "settings": self.settings,
+            "gpus": self.provider.gpus * (manifest.device != "cpu"),
+            "version": manifest.stored_as,
+            "recipe": self.recipe,
+            "test": manifest.output.test,
+            "base": str(base.absolute()) if manifest.model.name and base.is_dir() else None,
+        }
+
+    def pack(self, target: Path) -> None:
+        manifest = self.manifest
+        own = [manifest.folder(), Path(vars(manifest.shelf).get("path") or manifest.folder())]
+        members = {f"loratrain/{name}": ROOT / name for name in checkout()}
+        members = {name: path for name, path in members.items() if not any(map(path.is_relative_to, own))}
+        members |= self.files | {name: Path(name) for name in manifest.compute.files}
+
+        def safe(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+            name = Path(member.name).name
+            return None if name in (".git", "__pycache__") or re.fullmatch(r".*\.env|\.env\..*", name) else member
+
+        with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
+            for name, path in members.items():
+                if path.exists():
+                    archive.add(path, name, filter=safe)
+            text = "\n".join([*self.requirements(), *manifest.compute.packages, ""]).encode()
+            (member := tarfile.TarInfo("requirements.txt")).size = len(text)
+            archive.addfile(member, io.BytesIO(text))
+
+    def requirements(self) -> list[str]:
+        extras = sorted({EXTRAS[name] for name in self.sections if name in EXTRAS})
+        if (ROOT / "pyproject.toml").exists():
+            return ["--editable ./loratrain" + f"[{','.join(extras)}]" * bool(extras)]
+        needs = [line.partition("; extra == ") for line in importlib.metadata.requires("loratrain") or []]
+        return [need for need, _, extra in needs if not extra or extra.strip("'\"") in extras]  # of a wheel
+
+
+def checkout() -> list[str]:
+    """With its edits and new files, but nothing that git ignores."""
+    if (ROOT / ".git").exists():
+        listing = ["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+        return list(
+            filter(None, os.fsdecode(subprocess.run(listing, capture_output=True, check=True).stdout).split("\0"))
+        )
+    return [path.name for path in ROOT.iterdir() if not re.fullmatch(r"\..*|runs|build|dist|venv", path.name)]
+
+
+def check_files(manifest: Manifest) -> None:
+    for name in manifest.compute.files:
+        parts = Path(name).parts
+        if not Path(name).exists() or Path(name).is_absolute() or ".." in parts or not parts:
+            raise InputError(f"compute.files: {name} must be a file or a folder below {Path.cwd()}.")
+
+
+def aws_variables(with_keys: bool) -> dict[str, str]:
+    """From a profile too."""
+    import boto3
+
+    session = boto3.Session()
+    found = {
+        name: os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_EC2_METADATA_DISABLED")
+    }
+    found["AWS_DEFAULT_REGION"] = session.region_name
+    if with_keys and (credentials := session.get_credentials()):
+        names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+        found |= dict(zip(names, credentials.get_frozen_credentials(), strict=False))
+    return {name: value for name, value in found.items() if value}
+
+
+def rclone_variables(remote: str) -> dict[str, str]:
+    remotes = json.loads(subprocess.run(["rclone", "config", "dump"], capture_output=True, check=True).stdout)
+    return {f"RCLONE_CONFIG_{remote}_{name}".upper(): value for name, value in remotes.get(remote, {}).items()}

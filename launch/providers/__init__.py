@@ -1,0 +1,118 @@
+"""Where the pipeline trains. A provider is one dataclass: its fields are its part of the manifest's `compute`."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from loratrain import limits
+from loratrain.prepare.storage import write_json
+
+AGENT = "loratrain/launch/pipeline/agent.py"
+UNPACK = "rm -rf loratrain files && tar -xzf bundle.tar.gz && rm bundle.tar.gz"
+Found = TypeVar("Found")
+
+
+class Unavailable(Exception):
+    """No capacity, quota or permission. Nothing was created."""
+
+
+class Fault(Exception):
+    """A failure that may pass. A machine may or may not have been created."""
+
+
+def records() -> Path:
+    """Not in the cache or a run folder, which get deleted."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return home / "loratrain" / "machines"
+
+
+@dataclass
+class Machine:
+    """On disk from before it is created until it is known to be gone, with all that is needed to destroy it."""
+
+    name: str
+    provider: str
+    settings: dict[str, Any]
+    run: str  # the pipeline's folder
+    workspace: str  # the same for all of one pipeline's machines
+    seconds: float | None  # until its cap
+    asked_at: float = field(default_factory=time.time)
+    facts: dict[str, Any] = field(default_factory=dict)  # what its provider has learnt of it
+    format_version: int = 1
+
+    @property
+    def folder(self) -> Path:
+        return records() / self.name
+
+    def note(self, **facts: Any) -> None:
+        self.facts |= facts
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(self.folder / "machine.json", asdict(self))
+
+    def forget(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @classmethod
+    def all(cls) -> list["Machine"]:
+        return [cls(**json.loads(path.read_bytes())) for path in sorted(records().glob("*/machine.json"))]
+
+
+@dataclass
+class Provider:
+    max_hours: float | None = limits(12.0, 1e-6)
+    """Over all its machines for this version."""
+    max_dollars: float | None = limits(None, 1e-9)
+    """Likewise."""
+    gpus: int = limits(1, 0)
+    """A machine with fewer that work is passed over."""
+
+    is_rented: ClassVar[bool] = True
+    is_remote: ClassVar[bool] = True
+
+    def check(self) -> None:
+        """Raises InputError for a missing setting, program or secret. Asks no server."""
+
+    def hourly(self) -> float:
+        """The most that an hour costs, in dollars."""
+        raise NotImplementedError
+
+    def create(self, machine: Machine) -> None:
+        """Asks for it. Called once."""
+
+    def is_ready(self, machine: Machine) -> bool:
+        return True
+
+    def put(self, machine: Machine, file: Path, name: str) -> None:
+        """Into the machine's workspace, for its owner alone to read."""
+        raise NotImplementedError
+
+    def get(self, machine: Machine, name: str) -> bytes:
+        """From the workspace. Empty if the file is not there."""
+        raise NotImplementedError
+
+    def start(self, machine: Machine) -> None:
+        """Unpacks the bundle, and starts the agent so that it outlives this process."""
+        raise NotImplementedError
+
+    def notice_url(self) -> str:
+        """Where, on the machine, its revocation is announced."""
+        return ""
+
+    def is_gone(self, machine: Machine) -> bool:
+        """Asked when the machine does not answer. True only if it is certain."""
+        return False
+
+    def destroy(self, machine: Machine) -> None:
+        """Returns only once it costs nothing more. It may not exist, and `create` may have been cut short."""
+
+
+def until(deadline: float, look: Callable[[], Found], pause: float = 2.0) -> Found:
+    """Looks at least once."""
+    while not (found := look()) and time.time() < deadline:
+        time.sleep(pause)
+    return found

@@ -1,0 +1,108 @@
+"""A host of your own, and the way into the machines that are rented."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from loratrain import InputError, limits
+from loratrain.launch.providers import AGENT, UNPACK, Fault, Machine, Provider, Unavailable
+
+ALWAYS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10", "StrictHostKeyChecking=accept-new")
+
+
+@dataclass
+class OverSsh(Provider):
+    ssh_options: tuple[str, ...] = ()
+    """For ssh's -o, such as ProxyJump=gateway. They overrule ours."""
+    folder: str = "loratrain-jobs"
+    """Where it works on the machine, from the home folder."""
+
+    def check(self) -> None:
+        if not shutil.which("ssh") or not shutil.which("ssh-keygen"):
+            raise InputError("This provider needs the ssh and ssh-keygen programs. Install OpenSSH's client.")
+
+    def new_key(self, machine: Machine) -> str:
+        """The public half of a key for this machine alone."""
+        command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", machine.name, "-f", str(machine.folder / "key")]
+        subprocess.run(command, check=True)
+        return (machine.folder / "key.pub").read_text().strip()
+
+    def way_in(self, machine: Machine) -> list[str]:
+        """ssh's arguments, with the host last."""
+        own = [f'UserKnownHostsFile="{machine.folder}/known_hosts"', f"Port={machine.facts.get('port', 22)}"]
+        options = [word for option in (*own, "IdentitiesOnly=yes", "User=ubuntu") for word in ("-o", option)]
+        return [*options, "-o", "ForwardAgent=no", "-i", str(machine.folder / "key"), "--", machine.facts["address"]]
+
+    def shell(self, machine: Machine, script: str, content: IO[bytes] | None = None, seconds: float = 120) -> bytes:
+        options = [word for option in (*self.ssh_options, *ALWAYS, "LogLevel=ERROR") for word in ("-o", option)]
+        command = ["ssh", *options, *self.way_in(machine), f"sh -c {shlex.quote(script)}"]
+        try:
+            stdin = content or subprocess.DEVNULL
+            done = subprocess.run(command, stdin=stdin, capture_output=True, timeout=seconds, start_new_session=True)
+        except subprocess.TimeoutExpired:
+            raise Fault(f"ssh got no answer in {seconds:g} seconds") from None
+        if done.returncode:
+            raise Fault(done.stderr.decode(errors="replace").strip()[-300:] or f"ssh ended with {done.returncode}")
+        return done.stdout
+
+    def workspace(self, machine: Machine) -> str:
+        return shlex.quote(f"{self.folder.removeprefix('~/')}/{machine.workspace}")
+
+    def lets_us_in(self, machine: Machine) -> bool:
+        try:
+            return self.shell(machine, "true") is not None
+        except Fault:
+            return False
+
+    def put(self, machine: Machine, file: Path, name: str) -> None:
+        script = f"umask 077 && mkdir -p {self.workspace(machine)} && cd {self.workspace(machine)} && cat > {name}.part"
+        script += f' && [ "$(wc -c < {name}.part)" -eq {file.stat().st_size} ] && mv {name}.part {name}'
+        with file.open("rb") as content:
+            self.shell(machine, script, content, 120 + file.stat().st_size / 1e5)
+
+    def get(self, machine: Machine, name: str) -> bytes:
+        """After a mark, since a login script may print too."""
+        said = self.shell(machine, f"echo {machine.name}; cat {self.workspace(machine)}/{name} 2>/dev/null; true")
+        return said.partition(f"{machine.name}\n".encode())[2]
+
+    def start(self, machine: Machine) -> None:
+        agent = f"(setsid nohup python3 -I {AGENT} . </dev/null >agent.log 2>&1 &)"
+        self.shell(machine, f"cd {self.workspace(machine)} && command -v python3 && {UNPACK} && {agent}", None, 3600)
+
+
+@dataclass
+class Ssh(OverSsh):
+    max_hours: float | None = limits(None, 1e-6)
+    """Over all attempts at this version."""
+    host: str = ""
+    """NAME or USER@NAME, as your own ssh knows it. It must let you in without a password."""
+    price: float = limits(0.0, 0)
+    """Dollars an hour, if you count any."""
+
+    is_rented = False
+
+    def check(self) -> None:
+        super().check()
+        if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.:-]*", self.host):
+            raise InputError("compute.ssh.host must be NAME or USER@NAME. A port goes in ssh_options: [Port=2222].")
+
+    def hourly(self) -> float:
+        return self.price
+
+    def way_in(self, machine: Machine) -> list[str]:
+        return ["--", self.host]
+
+    def create(self, machine: Machine) -> None:
+        try:
+            self.shell(machine, "true")
+        except Fault as error:
+            raise Unavailable(str(error)) from None
+
+    def destroy(self, machine: Machine) -> None:
+        """Only our workspace. Its run folder stays while it may hold the only copy of a checkpoint."""
+        doomed = "" if machine.facts.get("is_settled") else "/secrets.json"
+        self.shell(machine, f"rm -rf {self.workspace(machine)}{doomed}")

@@ -1,0 +1,41 @@
+"""Lets `loratrain pipeline` see how far training is, and approve or reject it."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loratrain.plugins import Plugin, Run
+from loratrain.plugins._services import run_id
+from loratrain.prepare.storage import as_json
+
+
+@dataclass
+class Pipeline(Plugin):
+    """Added by the pipeline itself, whose folder is in LORATRAIN_JOB. Without that, it does nothing."""
+
+    def on_plan(self, run: Run) -> None:
+        self.folder = Path(os.environ["LORATRAIN_JOB"]) if "LORATRAIN_JOB" in os.environ else None
+        self.seen: dict[str, Any] = {"run_id": run_id(run)[:8], "total_steps": run.total_steps}
+        if self.folder:  # the test split is for the stored model
+            run.dataset.test.numbers = run.dataset.test.numbers[:0]
+
+    def on_start(self, run: Run) -> None:
+        self.on_step(run, {})
+
+    def on_step(self, run: Run, metrics: dict[str, float]) -> None:
+        if self.folder:
+            self.seen |= metrics | {"step": run.step}
+            (self.folder / "progress.partial").write_text(json.dumps(as_json(self.seen)))
+            (self.folder / "progress.partial").replace(self.folder / "progress.json")
+            with contextlib.suppress(OSError, ValueError):
+                if (order := json.loads((self.folder / "orders.json").read_bytes())["stop"]) in (
+                    "approved",
+                    "rejected",
+                ):
+                    run.request_stop(order)
+
+    def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
+        self.on_step(run, metrics)
