@@ -24,6 +24,7 @@ PR_SET_PDEATHSIG = 1
 def train_command(ranks: int, meeting: Sequence[str] = ()) -> list[str]:
     """`meeting` has torchrun's flags for several nodes."""
     torchrun = ["-m", "torch.distributed.run", *(meeting or ON_LOOPBACK.split()), "--nproc-per-node", str(ranks)]
+    torchrun += ["--signals-to-handle", ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGQUIT))]
     return [sys.executable, *torchrun * (ranks > 1 or bool(meeting)), str(ROOT / "train.py")]
 
 
@@ -59,6 +60,7 @@ class Job:
 
     def __init__(self, command: Sequence[Any], log: Path, environment: Mapping[str, str]) -> None:
         self.log, self.unfinished_line, self.is_stopping = log, b"", False
+        self.is_torchrun = "torch.distributed.run" in command
         log.parent.mkdir(parents=True, exist_ok=True)
         prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as file:
@@ -72,6 +74,18 @@ class Job:
                 start_new_session=True,  # or Ctrl-C would reach it twice
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
             )
+
+    def send_signal(self, number: int) -> None:
+        """Past torchrun to its ranks. SLURM signals every process too, and at a second signal torchrun kills them."""
+        if self.process.poll() is not None:
+            return
+        ranks: list[str] = []
+        with contextlib.suppress(OSError):
+            lists = Path(f"/proc/{self.process.pid}/task").glob("*/children") if self.is_torchrun else ()
+            ranks = [pid for path in lists for pid in path.read_text().split()]
+        for pid in ranks or [str(self.process.pid)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), number)
 
     def new_lines(self) -> list[str]:
         with self.log.open("rb") as file:
@@ -112,8 +126,8 @@ def signals_heard() -> Iterator[list[int]]:
 def pass_on(heard: list[int], jobs: Sequence[Job]) -> None:
     """Each saves and stops. After a second Ctrl-C, none waits for that."""
     for job in jobs:
-        if heard.count(signal.SIGINT) > 1 and job.process.poll() is None:
-            job.process.send_signal(signal.SIGINT)
+        if heard.count(signal.SIGINT) > 1:
+            job.send_signal(signal.SIGINT)
         elif heard and not job.is_stopping:
-            job.process.terminate()
+            job.send_signal(signal.SIGTERM)
         job.is_stopping |= bool(heard)

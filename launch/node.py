@@ -14,8 +14,7 @@ from loratrain.config import Config, parse
 from loratrain.launch import jobs
 from loratrain.plugins._roster import host_and_port
 
-# What torchrun adds when its ranks have said why they end.
-AFTERMATH = re.compile(r"Traceback \(most recent|[WE]\d{4} .* torch/distributed/")
+CHATTER = re.compile(r"[WE]\d{4} .* torch/distributed/.*(death signal|closing signal|exitcode: (2|75)\))")
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -37,15 +36,23 @@ def main(argv: Sequence[str], prog: str) -> None:
         meeting += ["--master-port", str(port)]
     with tempfile.TemporaryDirectory() as scratch, jobs.signals_heard() as heard:
         job = jobs.Job([*jobs.train_command(ranks, meeting), *flags], Path(scratch, "log"), {})
-        said_why = muted = ended = False
+        held: list[str] = []  # torchrun's own traceback, which adds nothing to a rank's one message
+        ended = False
         while not ended:
             time.sleep(0.1)
             jobs.pass_on(heard, [job])
             ended = job.process.poll() is not None
             for line in job.new_lines():
-                said_why |= line.startswith(("error: ", "The run ended as"))
-                muted |= bool(AFTERMATH.match(line)) and said_why
-                with contextlib.suppress(OSError):  # the terminal may have gone, and the run must still save
-                    print(end="" if muted else f"{line}\n", flush=True)
+                held.append(line)
+                if not (held[0].startswith("Traceback") and all("<frozen runpy>" in second for second in held[1:2])):
+                    show(held)
         status = job.exit_status()
-    sys.exit(Preempted.exit_status if heard and status not in (0, InputError.exit_status) else status)
+    status = Preempted.exit_status if heard and status not in (0, InputError.exit_status) else status
+    show(held * (status == 1))
+    sys.exit(status)
+
+
+def show(lines: list[str]) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone, and the run must still save
+        print(end="".join(f"{line}\n" for line in lines if not CHATTER.match(line)), flush=True)
+    lines.clear()

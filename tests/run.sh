@@ -1,24 +1,21 @@
 #!/usr/bin/env bash
-# Sets up a venv and checks the project.
-#   bash tests/run.sh [PYTEST FLAGS...]        ruff, mypy and the quick tests
-#   bash tests/run.sh slow [PYTEST FLAGS...]   the slow tests: installs, the benchmark, the real model
-#   bash tests/run.sh services [FLAGS...]      trackers, stores and mail, with their own clients and real servers
-#   bash tests/run.sh soak [PYTEST FLAGS...]   50 kills at random moments, and each objective under each backend
+# Sets up a venv and checks the project. Further flags go to pytest.
+#   bash tests/run.sh            ruff, mypy and the quick tests
+#   bash tests/run.sh slow       the slow tests: installs, the benchmarks, the real model
+#   bash tests/run.sh services   trackers, stores, schedulers and providers, with their own clients and real servers
+#   bash tests/run.sh long       both of these at once, which is sooner done
+#   bash tests/run.sh soak       outside CI: 50 kills at random moments, and each objective under each backend
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/launch/venv.sh"
 use_venv "$root/tests/requirements.txt"
 cd "$root"
 
-if [[ ${1:-} == services ]]; then
+if [[ ${1:-} =~ ^(services|long)$ ]]; then
     use_venv "$root/tests/requirements-services.txt"
-    programs=${python%/bin/python}/programs
-    export PATH=$PATH:$programs/bin
-    if ! command -v weed >/dev/null || ! command -v rclone >/dev/null; then
-        command -v micromamba >/dev/null || { echo "error: install micromamba, or SeaweedFS and rclone." >&2; exit 2; }
-        micromamba create --quiet --yes --prefix "$programs" --channel conda-forge seaweedfs=4.18 rclone
-    fi
-    exec "$python" -m pytest --numprocesses 2 --dist loadfile -m "$@"
+    source tests/programs.sh
+    # Three at a time, since much of it is waiting.
+    exec "$python" -m pytest --numprocesses 3 --dist loadfile -m "${1/long/slow or services}" "${@:2}"
 elif [[ ${1:-} =~ ^(slow|soak)$ ]]; then
     exec "$python" -m pytest -m "$@"
 fi

@@ -123,6 +123,17 @@ def test_slurm_requeues_a_two_node_job_at_its_time_limit_and_the_curve_goes_on(s
 
 
 @needs_root
+def test_scancel_saves_and_does_not_requeue(slurm, tiny):
+    Path("slow").touch()
+    flags = [*tiny, "--device", "cpu", "--ranks", 2, "--max-steps", 99, *PACE, "--pace.seconds", 2]
+    job = slurm("sbatch", "--parsable", ROOT / "launch" / "slurm.sbatch", *flags).stdout.strip()
+    wait_until(lambda: last_step("run") >= 1)
+    slurm("scancel", job)
+    wait_until(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", job).stdout)
+    assert (result("run")["status"], helpers.saved_steps("run")) == ("preempted", [result("run")["step"]])
+
+
+@needs_root
 def test_slurm_runs_a_grid_as_an_array_and_its_exit_codes_tell_the_truth(slurm, tiny):
     script, flags = ROOT / "launch" / "slurm.sbatch", [*tiny, "--device", "cpu"]
     Path("sweep.yaml").write_text("method: grid\nparameters: {lora.r: {values: [2, 4]}}")
