@@ -13,18 +13,25 @@ import keyword
 import math
 import os
 import re
-import types
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import dotenv
 import tyro
 
 from loratrain import InputError, limits, suggestion
 from loratrain.plugins import Plugin, Task, load
-from loratrain.prepare.encoding import read_json, read_text, read_yaml
+from loratrain.prepare.arguments import (
+    VARIABLE,
+    convert,
+    key_of,
+    negated,
+    read_settings,
+    split_arguments,
+)
+from loratrain.prepare.encoding import read_json, read_text
 from loratrain.prepare.flags import Data, Split
 from loratrain.prepare.scratch import Scratch
 
@@ -32,13 +39,24 @@ DEFAULT_PLUGINS = ("signals", "memory", "compile", "progress", "metrics", "clock
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE_DATA = Path(__file__).parent / "examples" / "orders.jsonl"
 NOT_FOR_DEEPSPEED = {"train_batch_size", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast"}
-ADDING = ("config", "plugins", "without")  # given twice, these add up
-VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+USUAL_FLAGS = """The flags that most runs need:
+  --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set
+  --model.name NAME        a Hub id or a folder
+  --output-dir FOLDER      the same command resumes the run that is there
+  --task NAME              sft, pretrain, dpo, grpo, ppo, classification, regression or reward
+  --epochs N               or --max-steps N
+  --batch-size N           rows in a step, over all ranks
+  --optim.lr RATE          the peak learning rate
+  --lora.r N               the adapters' rank; 0 trains all weights
+  --quant.type nf4         QLoRA: the base in 4 bits
+  --data.max-length N      longer rows are cut, and counted
+  --backend NAME           ddp, fsdp or deepspeed, under torchrun
+  --config FILE.yaml       any of the settings, from a file
+"""
 URL = re.compile(r'https?://[^\s"\\]+')
 URL_SECRET = re.compile(
     r"(?i)(://(?=[^/]*@)|[?&][\w-]*(?:token|sig|key|credential|password)[\w-]*=)(?!\S{0,40}?\$\{)[^@&]+"
 )
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 @dataclass
@@ -192,8 +210,7 @@ class Speed:
 class Config:
     """Fine-tune a language model with LoRA or QLoRA.
 
-    Most runs need only --data.path, --model.name, --epochs, --batch-size, --optim.lr, --lora.r, --quant.type, --backend
-    and --output-dir. Settings can also come from --config FILE.yaml, and be written as key=value words (lora.r=8).
+    Settings can also come from --config FILE.yaml, and be written as key=value words (lora.r=8).
     variables.NAME=TEXT saves a value of your own with the run.
     """
 
@@ -382,14 +399,16 @@ def parse(
     as_typed = {key: value for key, value in given.items() if VARIABLE.search(str(value))}
     for key, value in given.items():
         if key.startswith("variables."):
-            values["variables"][key.removeprefix("variables.")] = _convert(key, value, str)
+            values["variables"][key.removeprefix("variables.")] = convert(key, value, str)
             as_typed[key] = value
         elif key in settings and (key, value) != ("variables", None):
-            values[key] = _convert(key, value, settings[key][0])
+            values[key] = convert(key, value, settings[key][0])
         elif not (inner := [name for name in [*settings, "variables.NAME"] if name.startswith(f"{key}.")]):
             raise InputError(f"Unknown setting {key}.{_hint(key, settings)}")
         elif value is not None:  # a section may have nothing under it
             raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
+    if "help" in flags and base is Config:
+        print(USUAL_FLAGS)
     values = flatten(_run_tyro(schema, flags, settings, values, prog)) | {"variables": values["variables"]}
 
     for key, (_, spec) in settings.items():
@@ -409,34 +428,24 @@ def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dic
             if text is not None:  # as UTF-8, whatever the locale
                 os.environb.setdefault(name.encode(), text.encode())
     flags, given = _read_given(argv, _switches(base))
-    return {key: flags.get(key) or _convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
+    return {key: flags.get(key) or convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
 
 
 def _read_given(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """The flags, and the values from YAML files and words that no flag overrules."""
-    flags, words = _split_arguments(argv, switches)
+    flags, words = split_arguments(argv, switches)
     for key in ("config", "data.path"):  # as after an unset shell variable
         if key in flags and not (flags[key] and all(flags[key])):
             raise InputError(f"{flag(key)} needs a file, and got nothing.")
     given: dict[str, Any] = {}
     for path in flags.pop("config", []):
-        given |= _read_yaml(Path(path).expanduser())
+        given |= read_settings(Path(path).expanduser())
     return flags, {key: value for key, value in (given | words).items() if key not in flags}
 
 
 def _switches(schema: type) -> set[str]:
     keys = {key for key, kind, _ in _settings(schema) if kind is bool}
-    return keys | {re.sub(r"(\w+)$", r"no_\1", key) for key in keys}
-
-
-def _listed(text: str) -> list[str]:
-    """One item, or several as in lora.targets=[q_proj,v_proj]."""
-    return re.findall(r"[^,\s'\"]+", text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
-
-
-def _joined(item: Any) -> Any:
-    """A list within a list, as the command line writes it."""
-    return ",".join(item) if isinstance(item, list) and all(isinstance(word, str) for word in item) else item
+    return keys | set(map(negated, keys))
 
 
 def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any], values: Any, prog: str) -> Any:
@@ -447,7 +456,7 @@ def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any
         if key in settings and settings[key][0] is not bool and not _is_list(settings[key][0]):
             if len(texts) != 1:
                 raise InputError(f"{flag(key)} takes one value, and got {len(texts)}. Quote a value that has spaces.")
-            _convert(flag(key), texts[0], settings[key][0])
+            convert(flag(key), texts[0], settings[key][0])
     arguments = [word for key, texts in flags.items() for word in (flag(key), *texts)]
     complaint = io.StringIO()
     try:
@@ -473,92 +482,6 @@ def _hint(name: str, known: Iterable[str]) -> str:
     return suggestion(name, names) or " --help lists them all; a plugin's need it named in --plugins."
 
 
-def _split_arguments(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[str, list[str]], dict[str, Any]]:
-    """Takes key=value words out from among the flags, whose lists would swallow them. The last to set a key wins."""
-    flags: dict[str, list[str]] = {}
-    words: dict[str, Any] = {}
-    key, wants_value = None, False  # the flag that the next plain argument belongs to
-    for argument in argv:
-        word = re.fullmatch(r"(--)?([A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL)
-        if word and (word[1] or not wants_value):
-            key, wants_value = _key(word[2]), False
-            if key in ADDING:
-                flags.setdefault(key, []).extend(_listed(word[3]))
-            else:
-                flags.pop(key, None)
-                words[key] = word[3]
-            key = None
-        elif re.fullmatch(r"--[A-Za-z_][\w.-]*|-h", argument):
-            key = "help" if argument == "-h" else _key(argument[2:])
-            flags[key], wants_value = flags.pop(key, []) * (key in ADDING), key not in switches
-        elif key is None:
-            raise InputError(f"Unexpected argument {argument!r}. Write settings as --key value or key=value.")
-        else:
-            flags[key].append(argument)
-            wants_value = False
-    for key, texts in list(flags.items()):  # what tyro can't take: free names, and ${VAR} for a number
-        if texts and key != "config" and (key.startswith("variables.") or VARIABLE.search(" ".join(texts))):
-            words[key] = flags.pop(key) if len(texts) > 1 else flags.pop(key)[0]
-    return flags, words
-
-
-def _key(spelling: str) -> str:
-    return spelling if spelling.startswith("variables.") else spelling.replace("-", "_")
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    tree = read_yaml(path)
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} must hold settings as `key: value` lines, such as `batch_size: 16`.")
-
-    def leaves(branch: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in branch.items():
-            key = _key(f"{prefix}{name}")
-            if isinstance(value, dict) and key.count(".") < 4:
-                yield from leaves(value, key + ".")
-            else:
-                yield key, value
-
-    return dict(leaves(tree, ""))
-
-
-def _expand(key: str, text: str) -> str:
-    def replace(match: re.Match[str]) -> str:
-        name, fallback = match.groups()
-        if name not in os.environ and fallback is None:
-            raise InputError(f"{key} reads ${{{name}}}, which is not set. Export it, or put it in .env.")
-        return os.environb.get(name.encode(), b"").decode(errors="surrogateescape") or fallback or ""
-
-    return VARIABLE.sub(replace, text)
-
-
-def _convert(key: str, typed: Any, kind: Any) -> Any:
-    """A YAML value or a word's text, as its setting's type."""
-    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
-    text = _expand(key, typed) if isinstance(typed, str) else None
-    if type(None) in options and (typed is None or text in ("None", "null", "")):
-        return None
-    for option in options:
-        origin, members = get_origin(option), get_args(option)
-        if origin in (tuple, list) and not isinstance(typed, dict):
-            items = _listed(typed) if isinstance(typed, str) else typed or []
-            return origin(_convert(key, _joined(item), members[0]) for item in items)
-        if option is str and typed is None:
-            return ""
-        if text is None or option is type(None):
-            continue
-        with contextlib.suppress(ValueError, KeyError):
-            if isinstance(option, enum.EnumType):
-                return option[text]
-            if origin is Literal:
-                return {str(member): member for member in members}[text]
-            return BOOLEANS[text.lower()] if option is bool else option(text)
-    plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    wanted = [plain.get(option) or " or ".join(map(str, get_args(option))) for option in options]
-    shown = repr(typed) if isinstance(typed, str | None) else f"a {type(typed).__name__}"
-    raise InputError(f"{key} must be {' or '.join(filter(None, wanted)) or 'a value'}, not {shown}.")
-
-
 def _schema(base: type[Config], task: str, added: Sequence[str], removed: Sequence[str]) -> type:
     """Config, with one more section for the task and for each plugin."""
     names = list(dict.fromkeys([*DEFAULT_PLUGINS, *added]))
@@ -567,7 +490,7 @@ def _schema(base: type[Config], task: str, added: Sequence[str], removed: Sequen
     wanted = [(task, Task), *((name, Plugin) for name in names if name not in removed)]
     sections: dict[str, type] = {}
     for name, kind in wanted:
-        key = _key(Path(name).stem)
+        key = key_of(Path(name).stem)
         if key in sections or key in vars(base()) or hasattr(base, key) or key in ("config", "help"):
             raise InputError(f"{name}: its flags would start with {flag(key)}, which is taken. Rename the file.")
         if not key.isidentifier() or keyword.iskeyword(key):

@@ -1,5 +1,5 @@
 # From the checkout:  docker build --file launch/Dockerfile --tag loratrain:0.1.0 .
-# BASE is any Debian or Ubuntu image with Python 3.11 or newer. torch brings its own CUDA libraries.
+# BASE is any Debian or Ubuntu image with Python 3.11 or newer, and its venv module. torch brings its own CUDA libraries.
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 

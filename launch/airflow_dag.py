@@ -16,17 +16,17 @@ from airflow.sdk import DAG
 
 ENVIRONMENT = {
     "LORATRAIN": "{{ var.value.get('loratrain_command', 'loratrain') }}",
-    "CONFIG": "{{ var.value.loratrain_config }}",
-    "DATA": "{{ var.value.get('loratrain_data', '') }}",
-    "EVAL_DATA": "{{ var.value.get('loratrain_eval_data', '') }}",
+    "LORATRAIN_CONFIG": "{{ var.value.loratrain_config }}",
+    "LORATRAIN_DATA": "{{ var.value.get('loratrain_data', '') }}",
+    "LORATRAIN_EVAL_DATA": "{{ var.value.get('loratrain_eval_data', '') }}",
     # One folder for all tries of a DAG run, so a retry resumes.
-    "RUN": "{{ var.value.loratrain_runs }}/{{ run_id | replace('/', '-') | replace(':', '-') }}",
+    "LORATRAIN_RUN": "{{ var.value.loratrain_runs }}/{{ run_id | replace('/', '-') | replace(':', '-') }}",
 }
-SETTINGS = '"config=$CONFIG" ${DATA:+"data.path=$DATA"}'
+SETTINGS = '"config=$LORATRAIN_CONFIG" ${LORATRAIN_DATA:+"data.path=$LORATRAIN_DATA"}'
 EVALUATE = """
-if [ -n "$EVAL_DATA" ]; then rows=("data.path=$EVAL_DATA"); else rows=(--only val); fi
+if [ -n "$LORATRAIN_EVAL_DATA" ]; then rows=("data.path=$LORATRAIN_EVAL_DATA"); else rows=(--only val); fi
 set -o pipefail
-"$LORATRAIN" eval "$RUN" "${rows[@]}" | tee "$RUN/evaluation.json"
+"$LORATRAIN" eval "$LORATRAIN_RUN" "${rows[@]}" | tee "$LORATRAIN_RUN/evaluation.json"
 """
 
 
@@ -39,5 +39,5 @@ with DAG(
     "loratrain", schedule="@weekly", start_date=datetime(2026, 1, 1, tzinfo=UTC), catchup=False, max_active_runs=1
 ):
     validate = step("validate", f'exec "$LORATRAIN" prepare {SETTINGS}')
-    train = step("train", f'exec "$LORATRAIN" launch {SETTINGS} "output_dir=$RUN"', retries=3)
+    train = step("train", f'exec "$LORATRAIN" launch {SETTINGS} "output_dir=$LORATRAIN_RUN"', retries=3)
     validate >> train >> step("evaluate", EVALUATE, retries=1)

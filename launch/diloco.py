@@ -29,15 +29,18 @@ def main(argv: Sequence[str], prog: str) -> None:
     wanted = config.sections(Plugin)["diloco"].lighthouse if "diloco.lighthouse" in config.given else "127.0.0.1:0"
     with Lighthouse(wanted).serving() as address, jobs.signals_heard() as heard:
         command = [*jobs.train_command(ranks), *argv[1:], "--plugins", *config.plugins, "diloco"]
-        command += ["--diloco.replicas", str(replicas), "--diloco.lighthouse", address]
+        command += ["--diloco.replicas", str(replicas)]
+        # By a variable, so that the saved settings are the same at each start, as --fresh needs them to be.
+        command += ["--diloco.lighthouse", "${LORATRAIN_LIGHTHOUSE:-127.0.0.1:29510}"]
+        shares = [share | {"LORATRAIN_LIGHTHOUSE": address} for share in shares]
         command += ["--speed.threads", str(config.speed.threads or shares[0]["OMP_NUM_THREADS"])]
-        supervise([Replica(command, number, output, share) for number, share in enumerate(shares)], heard)
+        supervise([Replica(config, command, number, output, share) for number, share in enumerate(shares)], heard)
 
 
 class Replica:
-    def __init__(self, command: list[str], number: int, output: Path, share: dict[str, str]) -> None:
+    def __init__(self, config: Config, command: list[str], number: int, output: Path, share: dict[str, str]) -> None:
         self.number, self.folder, self.share, self.starts = number, output / f"replica-{number}", share, 0
-        self.command = [*command, "--diloco.replica", str(number), "--output-dir", str(self.folder)]
+        self.command = [*command, "--diloco.replica", str(number), *jobs.own_folder(config, self.folder)]
         self.status = ""  # once it has ended
         self.start()
 
@@ -57,7 +60,9 @@ class Replica:
             self.is_waiting &= not re.match(r"Step \d+: the group is", line)
         if code is None or self.status:
             return
-        if status := {0: "ended", 2: "refused", 75: "preempted"}.get(self.job.exit_status()):
+        # A restart may be refused only because the ranks of a killed torchrun are still saving.
+        endings = {0: "ended", 75: "preempted"} | ({2: "refused"} if self.starts == 1 else {})
+        if status := endings.get(self.job.exit_status()):
             self.status = status
         elif may_restart and self.starts <= RESTARTS:
             self.say(f"Ended with status {code}. The others go on, and this one starts again.")
@@ -74,15 +79,14 @@ def supervise(replicas: list[Replica], heard: list[int]) -> None:
             replica.look(may_restart=not heard and not done)
             if done and replica.is_waiting and not jobs.result_in(replica.folder):  # for a group that has ended
                 jobs.pass_on([signal.SIGTERM], [replica.job])
-        if any(replica.status == "refused" for replica in replicas):
-            heard.append(signal.SIGTERM)
+        never_met = all(replica.is_waiting for replica in replicas)
+        if any(replica.status == "refused" or (replica.status == "failed" and never_met) for replica in replicas):
+            jobs.pass_on([signal.SIGTERM], [replica.job for replica in replicas])
         jobs.pass_on(heard, [replica.job for replica in replicas])
     for replica in replicas:
         if replica.status == "ended":
             return print(f"The group's result is in {replica.folder}.")
-    for replica in replicas:
-        if replica.status == "refused":
-            raise InputError(replica.job.error())
-    if heard or any(replica.status == "preempted" for replica in replicas):
-        raise Preempted("The group has stopped. Run the same command to go on.")
-    raise RunError(f"Every replica has failed. {replicas[0].job.error()}")
+    for status, kind in (("refused", InputError), ("failed", RunError)):
+        for replica in (replica for replica in replicas if replica.status == status):
+            raise kind(replica.job.error())
+    raise Preempted("The group has stopped. Run the same command to go on.")

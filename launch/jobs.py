@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, cores
+from loratrain.config import Config
+from loratrain.plugins._store import Store
 
 ROOT = Path(__file__).resolve().parents[1]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -42,10 +44,18 @@ def shares(jobs: int, ranks: int, device: str) -> list[dict[str, str]]:
     """For each of several jobs, the variables that give it cards of its own, and its share of the cores."""
     present = cards() if device != "cpu" else []
     if present and jobs * ranks > len(present):
-        raise InputError(f"{jobs} jobs need {jobs * ranks} GPUs, and there are {len(present)}. Run fewer at a time.")
+        need = f"{jobs} jobs need {jobs * ranks} GPUs, and there are {len(present)}"
+        raise InputError(f"{need}. Use fewer jobs or ranks, or --device cpu.")
     threads = str(max(1, cores() // (jobs * ranks)))
     own = [",".join(present[job * ranks : (job + 1) * ranks]) for job in range(jobs)]
-    return [{"CUDA_VISIBLE_DEVICES": part, "OMP_NUM_THREADS": threads} for part in own]
+    return [{"OMP_NUM_THREADS": threads} | ({"CUDA_VISIBLE_DEVICES": part} if part else {}) for part in own]
+
+
+def own_folder(config: Config, folder: Path) -> list[str]:
+    """The flags for one of several runs. A store would otherwise take each sweep's trial-000 for the same run."""
+    stores = config.sections(Store).items()
+    names = [f"{key}.run_name={store.run_name or folder.resolve().parent.name}-{folder.name}" for key, store in stores]
+    return ["--output-dir", str(folder), *names]
 
 
 def result_in(folder: Path) -> dict[str, Any]:
@@ -98,9 +108,12 @@ class Job:
         return self.log.read_bytes()[self.start :].decode(errors="replace")
 
     def exit_status(self) -> int:
-        """0, 2, 75 or 1. torchrun itself exits with 1, and names its ranks' statuses."""
-        ranks = re.findall(r"exitcode *: (\d+) \(pid", self.output()) if self.process.returncode == 1 else []
-        return next((status for status in (0, 2, 75) if status in (self.process.returncode, *map(int, ranks))), 1)
+        """0, 2, 75 or 1. torchrun itself exits with 1, and names the status of the rank that ended first."""
+        first = re.findall(r"failed \(exitcode: (-?\d+)\)", self.output()) if self.is_torchrun else []
+        status = int(first[0]) if first and self.process.returncode == 1 else self.process.returncode
+        if self.is_stopping and status not in (0, 2) and not re.search("(?m)^error: (?!SIG)", self.output()):
+            return 75  # the signal came before it could be caught, or torchrun had one too
+        return status if status in (0, 2, 75) else 1
 
     def error(self) -> str:
         """Why it ended: its own one message, if it gave any."""

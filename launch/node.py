@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from loratrain import InputError, Preempted
+from loratrain import InputError
 from loratrain.config import Config, parse
 from loratrain.launch import jobs
 from loratrain.plugins._roster import host_and_port
@@ -47,7 +47,6 @@ def main(argv: Sequence[str], prog: str) -> None:
                 if not (held[0].startswith("Traceback") and all("<frozen runpy>" in second for second in held[1:2])):
                     show(held)
         status = job.exit_status()
-    status = Preempted.exit_status if heard and status not in (0, InputError.exit_status) else status
     show(held * (status == 1))
     sys.exit(status)
 

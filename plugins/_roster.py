@@ -18,7 +18,7 @@ AGREED = {
     "model": "--model.*, --scratch.*, --lora.*, --quant.* and --task",
     "fragment plan": "--diloco.fragments, .pattern and .modules",
     "schedule": "--diloco.replicas, .every, .delay, .mix, .outer-* and .bf16, and the number of steps",
-    "data": "--data.*, --split.*, --batch-size and --seed, or give each site --diloco.own-data",
+    "data": "--data.*, --split.*, --batch-size, --seed and, for a stream, ranks; or give each --diloco.own-data",
 }
 ALIVE_SECONDS = 3  # several heartbeats
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from loratrain import InputError, RunError, limits
 from loratrain.plugins import STOP_STATUSES, Plugin, Run, _roster
-from loratrain.plugins._services import require
+from loratrain.plugins._services import cause, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from loratrain.plugins._exchange import Landing
 
 OUTER = {"adapters": (1.0, 0.5), "all weights": (0.7, 0.9)}  # rate and momentum; see docs/diloco.md
+MOST_FAILURES = 5  # rounds in a row
 LANDING_SECONDS = 5  # that a pre-empted replica waits for the round under way
 
 
@@ -67,7 +68,7 @@ class Diloco(Plugin):
 
     def __post_init__(self) -> None:
         self.exchange: Any = None  # on rank 0
-        self.in_flight = False
+        self.in_flight, self.failures, self.is_late = False, 0, False
         self.partners: list[int] | None = None
 
     # --- Before training ---
@@ -106,14 +107,15 @@ class Diloco(Plugin):
     def on_model(self, run: Run, model: Any) -> None:
         self.names, self.seen = self.partition(run, model), (model, self.own_partition(model))
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
-        prints = run.result["fingerprints"]
+        prints, head = run.result["fingerprints"], run.config.objective.head(run)
+        stream_order = run.config.data.stream and run.world_size
         lr, momentum = OUTER["adapters" if run.config.lora.r or run.config.model.adapter else "all weights"]
         self.outer = self.outer_lr or lr, momentum if self.outer_momentum is None else self.outer_momentum
         agreed = {
-            "model": [prints[part] for part in ("model", "quantisation", "adapter", "task")],
+            "model": [*(prints[part] for part in ("model", "quantisation", "adapter", "task")), head and head.labels],
             "fragment plan": [[(name, list(self.shapes[name])) for name in names] for names in self.names],
             "schedule": [self.replicas, self.every, self.delay, self.mix, self.outer, self.bf16, run.total_steps],
-            "data": self.own_data or [prints["data"], run.config.batch_size, run.config.data_seed],
+            "data": self.own_data or [prints["data"], run.config.batch_size, run.config.data_seed, stream_order],
         }
         self.name = _roster.name_of(self.replica, agreed)
         plan = self.name.split("-")[2]
@@ -190,9 +192,11 @@ class Diloco(Plugin):
             time.sleep(0.1)
             present = _roster.members(*self.meeting) or []
             here = {member.replica for member in present}
-            if any(member.has_synced for member in present):  # the group is running
+            running = [member for member in present if member.has_synced]
+            _roster.refuse_strangers(self.name, running or present)
+            if running:
+                self.is_late = True
                 return True
-            _roster.refuse_strangers(self.name, present)
             if len(here) < len(present):
                 raise InputError("Two jobs have the same --diloco.replica. Give each its own.")
             if len(here) < wanted and time.monotonic() > deadline:
@@ -262,16 +266,32 @@ class Diloco(Plugin):
             run.step = min(max(run.step, self.ledger.step), run.total_steps)
         self.saved.update(ledger=vars(self.ledger), due=self.slot_after(max(run.step, self.ledger.step)))
         self.report(run, landing, seconds)
-        return True
+        if self.ledger.closed == len(self.names) and self.exchange:
+            self.exchange.close()  # or a replica that comes now would take the group for running
+        return self.may_go_on(run, landing)
+
+    def may_go_on(self, run: Run, landing: Landing) -> bool:
+        from loratrain.checkpoint import from_rank
+
+        self.failures, why = self.failures + 1 if landing.problem else 0, ""
+        if self.failures == MOST_FAILURES:
+            why = f"{MOST_FAILURES} syncs in a row have failed. The replicas must reach each other on any port, and a "
+            why += "fragment must arrive within --diloco.timeout-seconds"
+        elif from_rank(0, self.is_late) and landing.replicas == [self.replica] and not landing.healed:
+            why = "the group that was here has gone. If it has finished, its replicas' folders have the result"
+        self.is_late &= bool(landing.problem)
+        if why:
+            self.give_up(run, why)
+        return not why
+
+    def give_up(self, run: Run, why: str) -> None:
+        if run.wants_stop != "preempted":
+            run.log(f"warning: this replica saves and stops: {why}. The same command goes on.")
+        run.request_stop("preempted")
 
     def has_arrived(self, run: Run) -> bool:
         if self.exchange.arrived.wait(0.2) and self.exchange.error:
-            if run.wants_stop != "preempted":
-                run.log(
-                    f"warning: no quorum at {self.lighthouse} in {self.wait_minutes:g} minutes, so this replica saves "
-                    "and stops. Check the lighthouse and the link, and run the same command again."
-                )
-            run.request_stop("preempted")
+            self.give_up(run, f"the lighthouse at {self.lighthouse} gave no quorum ({cause(self.exchange.error)})")
         return bool(self.exchange.arrived.is_set() and not self.exchange.error)
 
     def wait(self, run: Run, is_ready: Callable[[], bool], grace: float = 0.0) -> bool:
@@ -298,6 +318,8 @@ class Diloco(Plugin):
         if landing.problem:
             problem = " ".join(landing.problem.split())[:200]
             run.log(f"warning: the sync at step {run.step} failed, and is made up for in the next: {problem}")
+        elif self.ledger.closed == len(self.names) and len(landing.replicas) < self.replicas:
+            run.log(f"warning: only replica {', '.join(map(str, landing.replicas))} has these final weights.")
         elif landing.replicas != self.partners:
             self.partners = landing.replicas
             run.log(f"Step {run.step}: the group is replica {', '.join(map(str, landing.replicas))}.")

@@ -112,7 +112,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
     using = f"Using {len(train):,} {unit} ({train.lengths().sum():,} tokens) for training"
     using = f"Streaming all other {unit} for training" if stream else using
     report.append(f"{using}, {len(val):,} for validation and {len(test):,} for the test.")
-    report += [f"warning: {warning}" for warning in encoder.warnings()]
+    report += [f"warning: {warning}" for warning in encoder.warnings(not config.lora.r and not config.model.adapter)]
     return Dataset(train, val, test, encoder, list(map(printable, report)), shared, stream)
 
 

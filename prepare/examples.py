@@ -221,7 +221,7 @@ class Encoder:
             token for token in (self.tokenizer.eos, end, *self.tokenizer.generation_stops) if isinstance(token, int)
         }
 
-    def warnings(self) -> list[str]:
+    def warnings(self, all_weights_train: bool = False) -> list[str]:
         found = [
             f"--data.{flag} holds a backslash and an n, not a line break. For one, write $'...\\n...' in the shell."
             for flag, text in (("template", self.data.template), ("system", self.data.system))
@@ -235,7 +235,7 @@ class Encoder:
             found.append("no special token ends a reply in this chat template, so generation will not stop by itself.")
         elif end not in self.tokenizer.added:
             found.append(f"{end} is not a token of this model, so it will not stop there. Add --lora.chat-tokens.")
-        elif not known and self.tokenizer.added[end] not in self.tokenizer.trained_ids:
+        elif not (known or all_weights_train) and self.tokenizer.added[end] not in self.tokenizer.trained_ids:
             found.append(
                 f"the model may never have been trained on {end}. So that it learns to stop, add --lora.chat-tokens."
             )

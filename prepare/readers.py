@@ -122,7 +122,7 @@ class Reader:
                 self.remarks.append(f"has {form.title_lines} line(s) above its header, which were not read")
             if form.options["quoting"] and not unquoted:
                 self.remarks.append("has quotes that don't pair up, so all its quotes were read as text")
-            yield from tables.read(lines(texts, self.file), form, self.file)
+            yield from tables.read(lines(texts, self.file), form, self.file, self.data.file_type == "csv")
         else:
             yield from text_files.READERS[kind](texts, self.file)
 

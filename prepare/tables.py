@@ -89,7 +89,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)]
 
 
-def read(lines: Iterable[str], form: Form, name: object) -> Iterator[Entry]:
+def read(lines: Iterable[str], form: Form, name: object, is_surely_quoted: bool = False) -> Iterator[Entry]:
     last_line = ""
 
     def remembered() -> Iterator[str]:
@@ -100,6 +100,7 @@ def read(lines: Iterable[str], form: Form, name: object) -> Iterator[Entry]:
 
     reader = csv.reader(remembered(), strict=True, **form.options)
     kind = SemicolonRow if form.options["delimiter"] == ";" else dict
+    may_swallow = form.options["delimiter"] == "\t" and not is_surely_quoted
     header: list[str] = []
     while True:
         place = f"line {form.skipped_lines + reader.line_num + 1}"
@@ -116,9 +117,9 @@ def read(lines: Iterable[str], form: Form, name: object) -> Iterator[Entry]:
                 raise InputError(f"{name}, {place}: two columns are named {twice}. Rename one, or add a header.")
         elif not _filled(cells) or [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
             continue  # files joined with cat repeat their header
-        elif form.options["delimiter"] == "\t" and any(_swallows_rows(cell, len(header)) for cell in cells):
+        elif may_swallow and any(_swallows_rows(cell, len(header)) for cell in cells):
             problem = "a quoted cell spans what look like whole rows. If quotes are just text in this file"
-            raise InputError(f"{name}, {place}: {problem}, add --data.file-type unquoted_tsv.")
+            raise InputError(f"{name}, {place}: {problem}, add --data.file-type unquoted_tsv; if not, csv.")
         elif len(cells) >= len(header) and not _filled(cells[len(header) :]):
             yield place, kind(zip(columns, cells, strict=False))
         elif len(cells) < len(header) and not last_line.endswith("\n"):

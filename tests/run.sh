@@ -4,7 +4,7 @@
 #   bash tests/run.sh slow       the slow tests: installs, the benchmarks, the real model
 #   bash tests/run.sh services   trackers, stores, schedulers and providers, with their own clients and real servers
 #   bash tests/run.sh long       both of these at once, which is sooner done
-#   bash tests/run.sh soak       outside CI: 50 kills at random moments, and each objective under each backend
+#   bash tests/run.sh soak       outside CI: all pairs of choices, every flag, 50 kills, and fuzzing
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/launch/venv.sh"
@@ -17,6 +17,7 @@ if [[ ${1:-} =~ ^(services|long)$ ]]; then
     # Three at a time, since much of it is waiting.
     exec "$python" -m pytest --numprocesses 3 --dist loadfile -m "${1/long/slow or services}" "${@:2}"
 elif [[ ${1:-} =~ ^(slow|soak)$ ]]; then
+    [ "$1" = slow ] || use_venv "$root/tests/requirements-soak.txt"
     exec "$python" -m pytest -m "$@"
 fi
 

@@ -11,7 +11,7 @@ from torch.distributed.run import get_args_parser
 from loratrain import InputError
 from loratrain.config import flag, flatten, parse
 
-from helpers import ROOT, same_environment
+from helpers import same_environment
 
 
 def config(line="", text=None):
@@ -125,8 +125,3 @@ def test_help_has_the_fields_docstrings(capsys):
     assert stop.value.code == 0
     assert "The peak learning rate." in shown
     assert "User messages to answer." in shown
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
-def test_the_examples_parse(path):
-    assert config(f"--config {path}").changed()

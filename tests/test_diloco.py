@@ -73,8 +73,12 @@ def group(llama, chats, tmp_path_factory):
         ("fsdp", [*adapter, "--save-every", 8], ["--backend", "fsdp"]),
         ("zero3", [*adapter, "--diloco.delay", 2], ["--backend", "deepspeed", "--deepspeed.stage", 3]),
         ("zero2", [*adapter, "--diloco.delay", 0], ["--backend", "deepspeed"]),
-        ("full", ["--lora.r", 0, "--export.dtype", "fp32"], []),
-        ("nf4", ["--quant.type", "nf4", "--diloco.bf16", "--data.stream"], ["--backend", "fsdp"]),
+        ("full", ["--lora.r", 0, "--export.dtype", "fp32", "--diloco.pattern", "strided"], []),
+        (
+            "nf4",
+            ["--quant.type", "nf4", "--diloco.bf16", "--data.stream", "--diloco.own-data"],
+            ["--backend", "fsdp", "--data.seed", 1],
+        ),
         ("early", [*adapter, "--save-every", 1], ["--plugins", root / "stop.py"]),
         ("resumed", [*adapter, *stop], ["--backend", "fsdp"]),
         ("resumed", adapter, []),
@@ -200,6 +204,23 @@ def test_a_wrong_plan_is_refused_before_training(tiny, tmp_path, settings, messa
     with pytest.raises(InputError, match=message):
         helpers.train_here(*tiny, "--config", "a.yaml", "--diloco.timeout-seconds", 1)
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_a_group_may_start_short_and_says_so(tiny, capsys):
+    with Lighthouse("127.0.0.1:0").serving() as address:
+        run = helpers.train_here(*tiny, "plugins=diloco", f"diloco.lighthouse={address}", "diloco.min_replicas=1")
+    assert (result(run)["status"], result(run)["diloco"]["last_with"]) == ("finished", [0])
+    assert "only replica 0 has these final weights" in capsys.readouterr().out
+
+
+def test_syncs_that_keep_failing_end_in_a_checkpoint(tiny, capsys, monkeypatch):
+    from loratrain.plugins._exchange import Link
+
+    monkeypatch.setattr(Link, "allreduce", lambda *arguments: 1 / 0)
+    with Lighthouse("127.0.0.1:0").serving() as address:
+        run = helpers.train_here(*tiny, "plugins=diloco", f"diloco.lighthouse={address}", "diloco.replicas=1")
+    assert (result(run)["status"], helpers.saved_steps(run)) == ("preempted", [3])
+    assert "5 syncs in a row have failed" in capsys.readouterr().out
 
 
 def test_a_lone_replica_gives_up_and_says_why(tiny):

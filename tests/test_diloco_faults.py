@@ -37,7 +37,7 @@ def assert_one_result(folders):
 
 def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(flags, models):
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    flags += ["--diloco.lighthouse", address]
+    flags += ["--diloco.lighthouse", address, "--diloco.address", "127.0.0.1"]
     with contextlib.ExitStack() as stack:
 
         def start(name, *command):
@@ -89,7 +89,7 @@ def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(f
 
 @pytest.mark.slow
 def test_the_launcher_restarts_a_replica_and_stops_and_resumes_the_group(flags):
-    command = ["bash", ROOT / "launch" / "diloco.sh", 2, *flags]
+    command = ["bash", ROOT / "launch" / "diloco.sh", 2, *flags, "--fresh"]
     with started(*command, log="first.log") as launcher:
         wait_until(lambda: last_step("run/replica-1") >= 9, 400)
         os.kill(int(re.search(r"\[1\] Process (\d+)", Path("first.log").read_text())[1]), signal.SIGKILL)

@@ -146,6 +146,13 @@ def test_slurm_runs_a_grid_as_an_array_and_its_exit_codes_tell_the_truth(slurm, 
     assert "Traceback" not in Path(f"slurm-{refused.stdout.split()[-1]}.out").read_text()
 
 
+def test_a_killed_rank_is_a_failure_though_the_others_save(tiny):
+    done = launch(
+        "loratrain", "launch", "--ranks", 2, *tiny, "--plugins", MISHAP, "mishap.what=SIGKILL", "mishap.step=2"
+    )
+    assert done.returncode == 1, done.stdout
+
+
 def test_kubernetes_accepts_the_manifests_under_its_strictest_pod_policy():
     ports = free_ports(3)
     client, peer = (f"http://127.0.0.1:{port}" for port in ports[:2])

@@ -26,6 +26,7 @@ def failing():
 
 def test_each_event_is_told_once_and_can_be_switched_off(inbox, tiny, monkeypatch):
     flags = [*tiny, "--plugins", "webhook", "slack", MISHAP, "--slack.no-preemption", "--slack.no-provider-change"]
+    flags += ["--plugins", "discord", "--discord.no-success", "--discord.no-failure", "--discord.no-early-stop"]
     monkeypatch.setenv("LORATRAIN_WEBHOOK_TOKEN", "planted-bearer")
     monkeypatch.setenv("LORATRAIN_PROVIDER", "colab")
     train_here(*flags, "--mishap.step", 2)
@@ -39,6 +40,7 @@ def test_each_event_is_told_once_and_can_be_switched_off(inbox, tiny, monkeypatc
 
     told = inbox.to("loratrain")
     assert [one["event"] for one in told] == ["preemption", "provider_change", "success", "early_stop", "failure"]
+    assert len(inbox.to("discord")) == 2
     assert (told[1]["from"], told[1]["to"]) == ("colab", "aws")
     assert (told[2]["step"], told[2]["metrics"]["val_loss"]) == (3, last)
     assert "absent.jsonl" in told[4]["error"]

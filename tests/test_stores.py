@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -209,3 +210,12 @@ def test_a_wrong_setting_is_refused_before_anything_is_written(flags, wrong, mes
     with pytest.raises(InputError, match=message):
         train_here(*flags, *wrong.split())
     assert not Path("run").exists()
+
+
+def test_the_end_waits_only_so_long_for_an_upload(flags, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(FolderStore, "upload", lambda *arguments, **details: released.wait(60))
+    with pytest.raises(RunError, match="the upload takes too long"):
+        train_here(*flags, "--folder-store.wait-minutes", 0.002)
+    released.set()
+    assert Path("run/adapter").is_dir()

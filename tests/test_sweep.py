@@ -36,7 +36,7 @@ def test_a_grid_runs_in_parallel_outlives_a_failed_trial_and_resumes(tiny, tmp_p
     Path("sweep.yaml").write_text(GRID)
     Path("slow").touch()
     flags = ["sweep.yaml", *tiny, "--parallel", 2, "--plugins", ROOT / "tests" / "pace.py", "--pace.seconds", 2]
-    flags += ["--data.cache-dir", "cache"]
+    flags += ["--data.cache-dir", "cache", "--plugins", "folder_store", "--folder-store.path", "."]
     with started(sys.executable, "-m", "loratrain", "sweep", *flags, log="first.log") as sweep:
         wait_until(lambda: min(last_step("run/trial-000"), last_step("run/trial-002")) >= 1)
         with pytest.raises(InputError, match="another sweep is using it"):
@@ -50,6 +50,7 @@ def test_a_grid_runs_in_parallel_outlives_a_failed_trial_and_resumes(tiny, tmp_p
     assert "Resuming from" in Path("run/trial-000.log").read_text()
     assert len(list(Path("cache").rglob("summary.json"))) == 1
 
+    assert Path("run-trial-000/v1").is_dir()  # and not trial-000, which every sweep has
     losses = {number: curve(f"run/trial-00{number}", "val_loss")[-1] for number in (0, 2)}
     *scored, failed = json.loads(Path("run/ranking.json").read_text())["trials"]
     assert [(trial["trial"], trial["score"]) for trial in scored] == sorted(losses.items(), key=lambda pair: pair[1])

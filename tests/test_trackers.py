@@ -40,6 +40,7 @@ class Diary(Tracker):
     def open(self, start):
         self.failed = False
         self.write("open", start.id, os.getpid())
+        self.write("name", start.name)
 
     def log(self, step, metrics):
         if self.trouble == "crash":
@@ -70,7 +71,8 @@ def entries(kind):
 
 def test_a_resume_keeps_the_id_and_a_new_start_does_not(diary):
     run = train_here(*diary, "--plugins", MISHAP, "--mishap.step", 2, "--log-every", 2)
-    train_here(*diary, "--log-every", 2, "--resume", run)
+    train_here(*diary, "--log-every", 2, "--resume", run, "--diary.name", "Second try")
+    assert entries("name") == [["run"], ["Second try"]]
     train_here(*diary, "--log-every", 2)  # nothing to do
     assert [step for step, metrics in entries("log") if "train/loss" in metrics] == [2, 3]
     train_here(*diary, "--resume", run / "checkpoints/step-000001", "--output-dir", "branch")

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError
-from loratrain.config import DEFAULT_PLUGINS, VARIABLE, Config, flatten
+from loratrain.config import DEFAULT_PLUGINS, Config, flatten
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
 from loratrain.launch.providers import Provider
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._notifier import Notifier
+from loratrain.prepare.arguments import VARIABLE
 from loratrain.prepare.dataset import find_files
 
 PATHS = ("model.name", "model.adapter", "data.tokenizer", "data.chat_template", "data.filter", "data.reader")

@@ -13,7 +13,7 @@ from loratrain import InputError, Preempted, RunError, printable
 from loratrain.config import Config, dotted, flag, parse
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
-from loratrain.launch.sweep.trials import Trial, read_all, summarise
+from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
 from loratrain.plugins._services import require
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.storage import key, write_json
@@ -49,7 +49,7 @@ class Sweep:
         space = self.space
         self.flags = [*space.flags, *flags]
         constants = {key: 0.0 for key, parameter in space.parameters.items() if len(parameter.values) == 1}
-        self.base = [*self.flags, *Trial(0, constants, space.settings(constants)).words()]
+        self.base = [*self.flags, *Trial(0, constants, space.settings(constants)).flags()]
         self.config: Config = parse(self.base)
         if self.config.fresh or self.config.resume or "output_dir" in space.parameters:
             raise InputError("Each trial has its own folder, and resumes. To start again, choose another --output-dir.")
@@ -78,6 +78,7 @@ class Sweep:
             with self.locked(".writing", wait=True):
                 self.claim()
             self.trials = read_all(self.output)
+            check_metric(self.space.metric, self.trials.values(), self.output)
             complete = self.run(list(numbers), shares, heard)
             with self.locked(".writing", wait=True):  # of an array's tasks, the last one's summary has them all
                 table, has_best = summarise(self.space, self.output)
@@ -96,7 +97,7 @@ class Sweep:
         if space.method == "bayes":
             require("optuna", "sweep", "Bayesian search")
         try:
-            parse([*self.flags, *self.new_trial(0).words()])
+            parse([*self.flags, *self.new_trial(0).flags()])
         except InputError as error:
             if str(error).startswith("Unknown setting") and not {"task", "plugins"} & space.parameters.keys():
                 raise InputError(f"{self.options.file}: {error}") from None
@@ -153,7 +154,7 @@ class Sweep:
         known = self.trials
         ended = {n for n, x in known.items() if x.is_done(self.output) or (x.error and not self.options.retry)}
         waiting, stopped = [number for number in numbers if number not in ended], False
-        reached = any([self.is_good_enough(trial) for trial in known.values()]) and self.options.trial is None  # noqa: C419
+        reached = any(map(self.is_good_enough, known.values())) and self.options.trial is None
         running: dict[jobs.Job, tuple[Trial, dict[str, str]]] = {}
         print(f"{len(waiting)} of {len(numbers)} trial(s) to run, {len(free)} at a time, in {self.output}.", flush=True)
         while running or (waiting and not (heard or stopped or reached)):
@@ -166,10 +167,11 @@ class Sweep:
             for job in [job for job in running if job.process.poll() is not None]:
                 trial, share = running.pop(job)
                 free.append(share)
-                if trial.is_done(self.output):
+                if job.exit_status() == 0 and trial.is_done(self.output):
                     print(f"trial {trial.number}: {self.space.metric} {trial.score(self.output, self.space.metric)}")
+                    check_metric(self.space.metric, known.values(), self.output)
                     reached |= self.is_good_enough(trial)
-                elif heard or job.exit_status() == Preempted.exit_status:
+                elif job.exit_status() == Preempted.exit_status:
                     stopped = True
                 else:
                     trial.error = job.error()
@@ -181,7 +183,8 @@ class Sweep:
         trial.error, folder = "", trial.folder(self.output)
         trial.save(self.output)
         print(printable(f"trial {trial.number}: {' '.join(trial.words())}"), flush=True)
-        command = [*jobs.train_command(self.options.ranks), *self.flags, *trial.words(), "--output-dir", folder]
+        command = [*jobs.train_command(self.options.ranks), *self.flags, *trial.flags()]
+        command += jobs.own_folder(self.config, folder)
         if self.options.ranks > 1 and not self.config.speed.threads:  # or each would take the whole machine's share
             command += ["--speed.threads", share["OMP_NUM_THREADS"]]
         return jobs.Job(command, folder.with_suffix(".log"), share)

@@ -128,7 +128,7 @@ class Space:
             target = float(metric["target"]) if "target" in metric else None
         name, sign = plain_name(str(metric.get("name", "val_loss"))), -1 if metric.get("goal") == "maximize" else 1
         notices = [f"{key} has no effect here, only at W&B." for key in ONLY_AT_WANDB if key in tree]
-        content = {key: tree[key] for key in ("method", "parameters")}
+        content = {key: tree[key] for key in ("method", "parameters")} | {"order": list(parameters)}
         return cls(tree["method"], name, sign, target, cap, parameters, _fixed_flags(command), content, notices)
 
     def grid_size(self) -> int:

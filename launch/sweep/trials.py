@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import yaml
 
 from loratrain import InputError, printable, suggestion
+from loratrain.config import flag
 from loratrain.launch.jobs import result_in
 from loratrain.launch.sweep.space import Point, Space
 from loratrain.plugins._chart import number, ticks
@@ -40,20 +42,37 @@ class Trial:
     def words(self) -> list[str]:
         return [f"{key}={shown(value)}" for key, value in self.settings.items()]
 
-    def is_done(self, output: Path) -> bool:
-        return result_in(self.folder(output)).get("status") in SUCCESSES
+    def flags(self) -> list[str]:
+        """A word would split a list's items at their commas."""
+        flags = []
+        for word, (key, value) in zip(self.words(), self.settings.items(), strict=True):
+            items = [",".join(x) if isinstance(x, list) else str(x) for x in value] if isinstance(value, list) else []
+            flags += [flag(key), *items] if items else [word]
+        return flags
 
-    def score(self, output: Path, metric: str) -> float | None:
-        """The metric's last value, which is what W&B goes by too."""
+    def is_done(self, output: Path) -> bool:
+        return not self.error and result_in(self.folder(output)).get("status") in SUCCESSES
+
+    def metrics(self, output: Path) -> dict[str, float | None]:
+        """Each at its last value, which is what W&B goes by too. None where that is not finite."""
         if not self.is_done(output):
-            return None
+            return {}
         run = Shown.read(self.folder(output))
         metrics = {name: points[-1][1] for name, points in run.curves.items()} | final_metrics(run.result)
-        if run.result.get("last", {}).get(metric, 0) is None:  # not finite
-            return None
-        if metric not in metrics:
-            raise InputError(f"No metric {metric}.{suggestion(metric, metrics)} There are: {', '.join(metrics)}.")
-        return metrics[metric]
+        return dict(metrics | run.result.get("last", {}) | run.result.get("test", {}))
+
+    def score(self, output: Path, metric: str) -> float | None:
+        return self.metrics(output).get(metric)
+
+
+def check_metric(metric: str, trials: Iterable[Trial], output: Path) -> None:
+    known: dict[str, Any] = {}
+    for trial in trials:
+        known |= trial.metrics(output)
+        if metric in known:
+            return
+    if known:
+        raise InputError(f"No metric {metric}.{suggestion(metric, known)} There are: {', '.join(known)}.")
 
 
 def shown(value: Any) -> str:
@@ -73,7 +92,7 @@ def summarise(space: Space, output: Path) -> tuple[str, bool]:
     keys = [key for key, parameter in space.parameters.items() if len(parameter.values) != 1]
     rows = [["rank", "trial", space.metric, *keys, ""]]
     for rank, trial in enumerate(trials, 1):
-        state = f"failed: {trial.error}" if trial.error else "not finite" if trial.is_done(output) else "unfinished"
+        state = f"failed: {trial.error}" if trial.error else "no score" if trial.is_done(output) else "unfinished"
         values = [" ".join(shown(trial.settings[key]).split()) for key in keys]
         if trial.number in scores:
             rows.append([str(rank), trial.folder(output).name, f"{scores[trial.number]:.6g}", *values, ""])
