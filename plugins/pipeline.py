@@ -31,11 +31,9 @@ class Pipeline(Plugin):
             (self.folder / "progress.partial").write_text(json.dumps(as_json(self.seen)))
             (self.folder / "progress.partial").replace(self.folder / "progress.json")
             with contextlib.suppress(OSError, ValueError):
-                if (order := json.loads((self.folder / "orders.json").read_bytes())["stop"]) in (
-                    "approved",
-                    "rejected",
-                ):
-                    run.request_stop(order)
+                orders = json.loads((self.folder / "orders.json").read_bytes())
+                if orders["stop"] in ("approved", "rejected") and run.step >= orders["step"]:
+                    run.request_stop(orders["stop"])
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
         self.on_step(run, metrics)

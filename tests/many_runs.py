@@ -9,4 +9,6 @@ train = runpy.run_path(str(Path(__file__).parents[1] / "train.py"))
 store = train["meet"]()
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     train["Trainer"](train["join"](train["parse"](flags), store))()
+    if "--compile.mode" in flags:  # or after a few models it would give up, silently
+        train["torch"].compiler.reset()
 train["dist"].destroy_process_group()

@@ -24,7 +24,7 @@ from objectives import task_flags
 
 # Under the flags before the colon, each setting after it is tried alone.
 TRIED = """
-: batch_size=3 max_steps=2 precision=bf16 seed=1 eval_every=1 save_every=1 log_every=2 plugins=samples without=report
+: batch_size=3 max_steps=2 precision=bf16 seed=1 eval_every=1 save_every=1 log_every=2 without=report
 : micro_tokens=9 checkpoint_layers=1 device=cuda model.revision=main model.adapter={adapter} model.name={qwen3}
 : lora.r=2 lora.alpha=4 lora.dropout=0.5 lora.targets=q_proj lora.rslora=true lora.full_modules=norm lora.tokens=<x>
 : lora.chat_tokens=true quant.type=nf4 optim.lr=0.1 optim.schedule=linear optim.warmup=0.9 optim.clip=1e-9
@@ -46,7 +46,9 @@ data.test_path=splits: data.test_split=validation
 plugins=samples samples.prompts=cat: samples.system=dog samples.prompts=dog samples.max_tokens=1
 plugins=early_stop eval_every=1 early_stop.patience=1: early_stop.mode=max early_stop.min_gain=9 early_stop.metric=lr
 plugins=folder_store folder_store.path=.: folder_store.run_name=other folder_store.final=false
-task=dpo: dpo.beta=1 dpo.label_smoothing=0.3 data.columns.chosen=prompt data.columns.rejected=prompt
+task=dpo: dpo.beta=1 dpo.label_smoothing=0.3
+task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.chosen=other
+task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.rejected=other
 task=classification: classification.label_smoothing=0.3 data.columns.label=size
 task=grpo: grpo.samples=2 grpo.max_tokens=3 grpo.temperature=2 grpo.passes=1 grpo.clip=1e-6 grpo.kl=1 grpo.scale=false
 task=ppo: ppo.samples=2 ppo.max_tokens=3 ppo.temperature=2 ppo.passes=1 ppo.clip=1e-6 ppo.kl=1 ppo.value_weight=9
@@ -98,6 +100,7 @@ def traces(tmp_path_factory, talker, models, chats):
                 torch.set_num_threads(1)
             found = {name: helpers.curve(run, name) for name in ("step", "loss", "grad_norm", "val_loss", "tokens")}
             found["result"] = {key: helpers.result(run).get(key) for key in ("status", "chosen", "test", "samples")}
+            found["result"]["chosen"].pop("estimated_peak_bytes")  # which counts this process's own memory
             found["files"] = sorted(str(path.relative_to(run)) for path in run.rglob("*"))
             found["sizes"] = [path.stat().st_size for path in sorted(run.glob("*/*.safetensors"))]
             found["stored"] = json.dumps(helpers.result(run).get("stored")).replace(run.name, "")

@@ -97,6 +97,35 @@ def test_a_crash_is_retried_and_then_fails_and_ctrl_c_saves(inbox):
     assert events(inbox) == [("failure", "failed"), ("preemption", "preempted")]
 
 
+@pytest.mark.slow
+def test_an_approval_holds_for_its_step_and_a_refused_start_releases_the_machine(project, capsys):
+    amend(save_every=0, output={"what": "both"})
+    with running() as controller:
+        wait_for_step(controller, 2)
+        controller.kill()
+    assert "no such file" in run("data.path=absent.jsonl", status=2)
+    assert (list(project.iterdir()), helpers.result(RUN)["status"]) == ([], "preempted")
+    for folder in (RUN / "checkpoints", STORE):  # as if no checkpoint had got out
+        shutil.rmtree(folder)
+    Path("slow").rmdir()
+    seen = state()["progress"]["step"]
+    command(capsys, "approve", RUN)
+    run()
+    assert (tagged()["status"], tagged()["step"]) == ("approved", seen)
+
+
+@pytest.mark.slow
+def test_a_merged_model_that_did_not_reach_the_store_is_made_again():
+    amend(output={"what": "both"})
+    run()
+    about = tagged()
+    git("tag", "--delete", "orders-v1.0")
+    for folder in ("runs", STORE / "v1.0-merged", STORE / "v1.0-report"):
+        shutil.rmtree(folder)
+    run()
+    assert tagged()["sha256"]["v1.0-merged"]["model.safetensors"] == about["sha256"]["v1.0-merged"]["model.safetensors"]
+
+
 @pytest.mark.services
 def test_killed_at_each_step_it_goes_on_and_does_nothing_twice(inbox, tmp_path_factory):
     """With a push and a DVC pointer, in a tree that has the user's own changes."""

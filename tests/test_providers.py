@@ -168,9 +168,8 @@ def test_a_lost_answer_and_a_fault_of_the_users_leave_no_machine_and_rent_no_oth
 
 def test_no_gpu_a_lost_machine_and_a_cap_each_move_on(world):
     world.ec2.errors = ["VcpuLimitExceeded"]
-    flags = ["compute.providers=[ssh,aws,thunder,local]", "device=auto", "compute.thunder.gpus=1", "compute.ssh.gpus=1"]
     world.thunder.is_available = False
-    shown = run(*flags[1:], "compute.providers=[ssh,aws,thunder]", status=1)
+    shown = run("device=auto", "compute.providers=[ssh,aws,thunder]", status=1)
     assert all(
         why in shown.splitlines()[-1] for why in ("0 working GPU(s)", "VcpuLimitExceeded", "no a100xl_x1 is free")
     )

@@ -20,6 +20,8 @@ from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
 from loratrain.launch.providers import Provider
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._notifier import Notifier
+from loratrain.plugins._store import Store
+from loratrain.plugins._tracker import Tracker
 from loratrain.prepare.arguments import VARIABLE
 from loratrain.prepare.dataset import find_files
 
@@ -59,6 +61,11 @@ class Bundle:
         self.sections = {name: x for name, x in manifest.sections(Plugin).items() if not isinstance(x, Notifier)}
         self.settings = self.training_settings()
 
+    def typed(self, name: str) -> Any:
+        """A setting of `compute` with its ${VAR}, which sh or pip then reads on the machine."""
+        value = self.manifest.as_typed.get(f"compute.{name}", getattr(self.manifest.compute, name))
+        return [value] if name == "packages" and isinstance(value, str) else value
+
     def place(self, path: Path) -> str:
         """A local file's name on the machine."""
         if not self.travels:
@@ -71,7 +78,8 @@ class Bundle:
         if isinstance(value, tuple):
             return tuple(self.with_files(key, item) for item in value)
         is_core = key in flatten(Config())
-        if not isinstance(value, str) or not value or (is_core and key not in PATHS + ALSO_PATHS):
+        is_a_name = isinstance(self.sections.get(key.partition(".")[0]), Store | Tracker)
+        if not isinstance(value, str) or not value or is_a_name or (is_core and key not in PATHS + ALSO_PATHS):
             return value
         function = re.search(r"(?<=\.py):\w+$|$", value)
         assert function
@@ -102,9 +110,12 @@ class Bundle:
         names = {}
         for name, section in self.sections.items():
             file = Path(inspect.getfile(type(section)))
-            names[name] = name if file.is_relative_to(ROOT / "plugins") else self.place(file)
+            if name in DEFAULT_PLUGINS and self.travels:  # it may be the user's own, in the built-in's place
+                self.files |= {} if file.is_relative_to(ROOT / "plugins") else {f"plugins/{name}.py": file}
+            else:
+                names[name] = name if file.is_relative_to(ROOT / "plugins") else self.place(file)
         (task,) = manifest.sections(Task)
-        settings |= {"task": names.pop(task), "without": list(manifest.without)}
+        settings |= {"task": names.pop(task), "without": [x for x in manifest.without if x in DEFAULT_PLUGINS]}
         settings["plugins"] = [*(place for name, place in names.items() if name not in DEFAULT_PLUGINS), "pipeline"]
         settings |= {f"{store}.run_name": manifest.name, f"{store}.final": False}
         settings |= {"export.what": manifest.output.what.replace("full", "model")}
@@ -119,7 +130,8 @@ class Bundle:
             return {}
         import huggingface_hub
 
-        names = {name for name, _ in VARIABLE.findall(json.dumps(self.settings, default=str))}
+        texts = json.dumps([self.settings, self.typed("install"), self.typed("packages")], default=str)
+        names = {name for name, _ in VARIABLE.findall(texts)} - {"HOME", "PATH", "PWD", "USER"}
         names |= {*self.manifest.compute.env, "HF_ENDPOINT"}
         starts = tuple(start for plugin, start in VARIABLES.items() if plugin in self.sections)
         wanted = {name for name in os.environ if name in names or name.startswith(starts)}
@@ -137,7 +149,7 @@ class Bundle:
     def job(self, id: str, provider: str, seconds: float | None) -> dict[str, Any]:
         manifest = self.manifest
         worker = ["venv/bin/python" if self.travels else sys.executable, "-m", "loratrain.launch.pipeline.worker"]
-        steps = [("install", ["sh", "-c", manifest.compute.install or INSTALL])] * self.travels
+        steps = [("install", ["sh", "-c", self.typed("install") or INSTALL])] * self.travels
         steps += [(name, [*worker, name]) for name in ("check", "train", "publish")]
         base = Path(manifest.model.name or "").expanduser()
         return {
@@ -170,7 +182,7 @@ class Bundle:
             for name, path in members.items():
                 if path.exists():
                     archive.add(path, name, filter=safe)
-            text = "\n".join([*self.requirements(), *manifest.compute.packages, ""]).encode()
+            text = "\n".join([*self.requirements(), *self.typed("packages"), ""]).encode()
             (member := tarfile.TarInfo("requirements.txt")).size = len(text)
             archive.addfile(member, io.BytesIO(text))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from loratrain import RunError
 from loratrain.config import Config, read_early
 from loratrain.launch.pipeline.manifest import PROVIDERS
 from loratrain.launch.pipeline.state import State, controlling
-from loratrain.launch.providers import Fault, Machine, Provider, until
+from loratrain.launch.providers import Machine, Provider, until
 from loratrain.plugins._services import cause, warn
 
 PAUSES = (1, 5, 0)
@@ -34,16 +35,25 @@ def send(provider: Provider, machine: Machine, name: str, content: dict[str, Any
         provider.put(machine, Path(file.name), name)
 
 
-def halt(provider: Provider, machine: Machine, seconds: float) -> None:
-    """Lets a job that is running save."""
+def halt(provider: Provider, machine: Machine) -> float:
+    """Lets a job that is running save. Returns when it was last alive, by its machine's clock."""
+    status: dict[str, Any] = {}
 
     def has_ended() -> bool:
-        status = json.loads(provider.get(machine, "status.json") or "{}")
+        status.update(json.loads(provider.get(machine, "status.json") or "{}"))
         return status.get("exit", 0) is not None or provider.is_gone(machine)
 
-    with contextlib.suppress(Fault, KeyError, ValueError, OSError):  # it may never have come up
+    with contextlib.suppress(Exception):  # it may never have come up, and must be destroyed all the same
         send(provider, machine, "orders.json", {"stop": "interrupted"})
-        until(time.time() + seconds, has_ended, 0.5)
+        until(time.time() + SAVE_SECONDS, has_ended, 0.5)
+    return float(status.get("beat", 0))
+
+
+def release(machine: Machine, state: State | None) -> bool:
+    """For a machine that no controller has been following."""
+    if (provider := provider_of(machine)).is_rented:
+        halt(provider, machine)
+    return destroy(machine, state)
 
 
 def destroy(machine: Machine, state: State | None, provider: Provider | None = None) -> bool:
@@ -51,8 +61,9 @@ def destroy(machine: Machine, state: State | None, provider: Provider | None = N
     if not machine.folder.exists():
         return True
     provider = provider or provider_of(machine)
-    if not provider.is_rented:  # where nothing else would end it
-        halt(provider, machine, SAVE_SECONDS)
+    last_cost = machine.asked_at + (machine.seconds or math.inf) if provider.ends_itself else math.inf
+    if not provider.is_rented:  # where nothing else would end the job, and only its own time counts
+        last_cost = max(machine.asked_at, halt(provider, machine))
     for pause in PAUSES:
         try:
             provider.destroy(machine)
@@ -63,7 +74,7 @@ def destroy(machine: Machine, state: State | None, provider: Provider | None = N
             time.sleep(pause)
     if state and (not problem or not provider.is_rented):
         for attempt in (attempt for attempt in state.attempts if attempt.machine == machine.name):
-            attempt.ended = attempt.ended or time.time()
+            attempt.ended = attempt.ended or max(attempt.began, min(time.time(), last_cost))
         state.save()
     if problem:
         what = "may still be running and costing money" if provider.is_rented else "may still have our job"
@@ -95,9 +106,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             elif flags.forget:
                 machine.forget()
             else:
-                if (provider := provider_of(machine)).is_rented:
-                    halt(provider, machine, SAVE_SECONDS)
-                is_gone = destroy(machine, State.read(folder))
+                is_gone = release(machine, State.read(folder))
                 print(f"{title}: {'destroyed' if is_gone else 'still there'}.")
                 left += not is_gone
     if not machines:

@@ -46,8 +46,6 @@ def main(argv: Sequence[str], prog: str) -> None:
             show_plan(manifest) if manifest.dry_run else say(f"{manifest.name}: the manifest and the data are sound.")
         )
     folder = manifest.folder()
-    for part in (*manifest.sections(Notifier).values(), *manifest.providers().values()):
-        part.check()
     try:
         (folder / "pipeline").mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -55,7 +53,14 @@ def main(argv: Sequence[str], prog: str) -> None:
     with controlling(folder, patience=1) as is_alone:
         if not is_alone:
             raise InputError(f"Another pipeline is running in {folder}. `loratrain status` shows how far it is.")
-        Pipeline(manifest)()
+        left = {machine.name for machine in Machine.all()}  # by a controller that was killed
+        try:
+            for part in (*manifest.sections(Notifier).values(), *manifest.providers().values()):
+                part.check()
+            Pipeline(manifest)()
+        finally:  # also if this start is refused
+            for machine in (one for one in Machine.all() if one.name in left and one.run == str(folder)):
+                cleanup.release(machine, State.read(folder))
 
 
 def validate(manifest: manifests.Manifest) -> str:
@@ -136,21 +141,26 @@ class Pipeline:
             )
 
     def steps(self) -> str:
-        manifest, state = self.manifest, self.state
+        manifest, state, outcome = self.manifest, self.state, "done"
         self.recipe = validate(manifest)
         is_stored = self.check_recipe(self.recipe, self.connect())
         if state.found is None:
             state.save(found=self.ask(self.store.names))
         if not is_stored or (manifest.output.test and not self.marker(f"{manifest.stored_as}-report")):
+            state.save(phase=state.phase.replace("tagging", "starting"))  # that was of the model so far
             with jobs.signals_heard() as heard:
                 machines = Machines(manifest, state, self.recipe, heard, self.tell_of_move)
                 outcome = machines()
-            if outcome == "rejected":
-                return self.reject()
-            if outcome == "exhausted":
+        if not state.close_decisions("tagging"):
+            return self.reject()
+        if outcome == "exhausted":
+            try:
                 self.rescue("; ".join(f"{name}: {why}" for name, why in machines.reasons.items()))
+            finally:
+                state.save(phase="starting")
         self.release_machines()
-        state.save(phase="tagging")
+        if not self.check_recipe(self.recipe, self.stored_json(manifest.stored_as, "result.json")):
+            raise RunError(f"The machine stored the model, but {self.store.place} lacks it. Both must see one store.")
         return str(self.finish(manifest.stored_as)["status"])
 
     # --- The store ---
@@ -190,7 +200,7 @@ class Pipeline:
         for machine in Machine.all():
             if machine.run == str(self.folder):
                 machine.note(is_settled=True)
-                cleanup.destroy(machine, self.state)
+                cleanup.release(machine, self.state)
 
     # --- The ways to end ---
 
@@ -230,8 +240,7 @@ class Pipeline:
     def finish(self, version: str) -> dict[str, Any]:
         """Describes and tags what is stored. Returns its result."""
         manifest, is_whole = self.manifest, version == self.manifest.stored_as
-        if not (result := self.stored_json(version, "result.json")):
-            raise RunError(f"The machine stored {version}, but {self.store.place} has none. Both must see one store.")
+        result = self.stored_json(version, "result.json")
         markers = {name: marker for name in (version, f"{version}-merged") if (marker := self.marker(name))}
         tested = self.stored_json(f"{version}-report", REPORT).get(version, {})
         metrics = final_metrics(result) | {f"test_{name}": value for name, value in tested.items()}

@@ -23,6 +23,7 @@ from loratrain.prepare.storage import write_text
 
 SAVE_SECONDS = 300  # ahead of a cap, at most a quarter of the time
 LEAST_SECONDS = {True: 120, False: 1}  # worth renting a machine for, and worth starting on one's own
+TOO_SMALL = re.compile(r"needs about [\d.,]+ GB")  # from the memory plugin
 WHY = {"capped": "its cap is reached", "revoked": "the machine is revoked"}
 
 
@@ -61,12 +62,13 @@ class Machines:
         left = [machine for machine in Machine.all() if machine.run == str(self.state.folder)]
         last = self.state.attempts[-1] if self.state.attempts else None
         for machine in left:  # by a controller that was killed
-            if last and (last.machine, last.outcome) == (machine.name, "") and last.job and last.provider in providers:
+            is_as_wanted = last and last.recipe == self.recipe and last.provider in providers
+            if last and is_as_wanted and (last.machine, last.outcome) == (machine.name, ""):
                 say(f"Taking up {machine.name} at {last.provider} again.")
                 if (outcome := self.use(cleanup.provider_of(machine), machine, last)) in ("done", "rejected"):
                     return outcome
             else:
-                cleanup.destroy(machine, self.state)
+                cleanup.release(machine, self.state)
         while waiting or (may_return and self.take_retry()):
             name = (waiting or may_return).pop(0)
             if (outcome := self.rent(name, providers[name])) in ("done", "rejected"):
@@ -188,13 +190,14 @@ class Session:
         self.sent = self.orders()
         for name, content in (("job.json", job), ("orders.json", self.sent), ("secrets.json", bundle.secrets())):
             cleanup.send(self.provider, self.machine, name, content)
-        self.attempt.job = id
+        self.attempt.job, self.attempt.recipe = id, self.machines.recipe
         self.state.save(phase="training" if self.state.phase == "starting" else self.state.phase)
         self.provider.start(self.machine)
 
     def orders(self) -> dict[str, Any]:
-        stop = "interrupted" if self.machines.heard else self.state.decision()
-        return {"stop": stop, "publish": self.state.phase == "publishing" and stop != "interrupted"}
+        if self.machines.heard:
+            return {"stop": "interrupted"}
+        return self.state.verdict() | {"publish": self.state.phase == "publishing"}
 
     def follow(self) -> str:
         """Until the agent ends. Returns the cause of a crash, which is worth another try."""
@@ -223,9 +226,7 @@ class Session:
         if news["progress"] and news["progress"] != self.state.progress:
             self.state.save(progress=news["progress"])
         if news.get("step") == "trained" and self.state.phase != "publishing":
-            with self.state.deciding():
-                if self.state.decision() != "rejected":
-                    self.state.save(phase="publishing")
+            self.state.close_decisions("publishing")
         errors = [line for line in lines if re.match(r"error: |(\[rank\d+\]: )?[A-Z]\w*Error: ", line)]
         return str(errors[-1].removeprefix("error: ")) if errors else ""
 
@@ -251,9 +252,12 @@ class Session:
         self.machines.heed()
         if status["why"] in WHY:
             raise Ended(status["why"])
-        if status["step"] in ("install", "check"):
+        if status["step"] == "install" and (self.manifest.compute.install or self.manifest.compute.packages):
+            raise InputError(f"The install failed, so check compute.install and compute.packages: {error}")
+        if status["step"] in ("install", "check") or TOO_SMALL.search(error):
             raise Ended("unfit", error)
-        if status["exit"] == InputError.exit_status:  # no other machine would do better
+        # No other machine would do better. But the store has just worked for us, so it gets another try.
+        if status["exit"] == InputError.exit_status and "store can't be used" not in error:
             raise InputError(error)
         if status["exit"] == Preempted.exit_status:
             raise Ended("revoked", "training was told to stop")

@@ -168,6 +168,7 @@ def read(argv: Sequence[str], prog: str) -> Manifest:
     tree = read_yaml(Path(argv[0]).expanduser())
     manifest.given |= {"tag"} & tree.keys()
     written = [name for name in tree.get("compute") or () if name in PROVIDERS]
+    written += [name for name in PROVIDERS if any(key.startswith(f"compute.{name}.") for key in manifest.given)]
     manifest.compute.providers = tuple(dict.fromkeys(manifest.compute.providers or written or ["local"]))
     if manifest.output.test and not manifest.data.test_path and "split.test" not in manifest.given:
         manifest.split.test = TEST_SHARE
@@ -209,9 +210,17 @@ def _check(manifest: Manifest) -> None:
     }
     for what in (what for what, is_given in refused.items() if is_given):
         raise InputError(f"The pipeline can't take {what}.")
+    pointer = Path(manifest.tag.dvc_file or "a.dvc")
+    if pointer.suffix != ".dvc" or pointer.is_absolute() or ".." in pointer.parts or str(pointer)[0] == "-":
+        raise InputError("tag.dvc_file must be a path below this folder that ends in .dvc.")
     for name, provider in manifest.providers().items():
+        provider.check_settings()
+        if provider.is_rented and manifest.shelf.plugin == "drive" and not manifest.compute.install:
+            raise InputError(f"A machine at {name} has no rclone for the drive store. Install it in compute.install.")
         if provider.is_rented and manifest.shelf.plugin == "folder_store":
             raise InputError(f"A machine at {name} can't reach a folder here. Set output.store to s3, drive or hub.")
+        if provider.is_remote and vars(manifest.shelf).get("path") == "" and not manifest.output.path:
+            raise InputError(f"{name} needs a store that it reaches too. Give output.path: a shared folder, or S3.")
         caps = provider.max_hours, provider.max_dollars, manifest.compute.max_hours, manifest.compute.max_dollars
         if provider.is_rented and not any(caps):
             raise InputError(f"compute.{name} has no cap. Give it max_hours or max_dollars.")

@@ -24,6 +24,7 @@ class Attempt:
     began: float = field(default_factory=time.time)
     ended: float | None = None
     job: str = ""  # the id of what was last started on the machine
+    recipe: str = ""  # of that job
     outcome: str = ""
 
     def hours(self) -> float:
@@ -64,15 +65,25 @@ class State:
 
     @property
     def decision_file(self) -> Path:
-        return self.folder / "pipeline" / f"decision-{self.id}"
+        return self.folder / "pipeline" / f"decision-{self.id}.json"
+
+    def verdict(self) -> dict[str, Any]:
+        """The decision, and the step before which it is not carried out: a resume may begin further back."""
+        return dict(json.loads(self.decision_file.read_bytes())) if self.decision_file.exists() else {"stop": ""}
 
     def decision(self) -> str:
         """approved, rejected, or nothing."""
-        return self.decision_file.read_text() if self.decision_file.exists() else ""
+        return str(self.verdict()["stop"])
+
+    def close_decisions(self, phase: str) -> bool:
+        """False if it is rejected. From here on a rejection is refused, so that it comes in time or not at all."""
+        with self.deciding():
+            if self.decision() != "rejected":
+                self.save(phase=phase)
+            return self.decision() != "rejected"
 
     @contextlib.contextmanager
     def deciding(self) -> Iterator[None]:
-        """Held to write a decision, and to begin publishing: so a rejection comes either in time or not at all."""
         with (self.folder / "pipeline" / "decision.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

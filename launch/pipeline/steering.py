@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from loratrain import InputError
 from loratrain.launch.pipeline.state import State, controlling
-from loratrain.prepare.storage import write_text
+from loratrain.prepare.storage import write_json
 
 
 @dataclass
@@ -42,7 +42,7 @@ def decide(state: State, decision: str) -> None:
         raise InputError(f"{state.name} is rejected already.")
     if decision == "approved" and not state.progress.get("step"):
         raise InputError("No step is trained yet, so there is nothing to approve. Wait for the first.")
-    write_text(state.decision_file, decision)
+    write_json(state.decision_file, {"stop": decision, "step": state.progress["step"] if decision == "approved" else 0})
 
 
 def show(state: State, is_unattended: bool) -> None:

@@ -45,8 +45,6 @@ class Tagger:
             raise InputError(f"tag.push is on, and there is no remote {settings.remote}. Name one in tag.remote.")
         if settings.dvc_file:
             pointer = self.pointer = Path(settings.dvc_file)
-            if pointer.suffix != ".dvc" or pointer.is_absolute() or ".." in pointer.parts or str(pointer)[0] == "-":
-                raise InputError("tag.dvc_file must be a path below this folder that ends in .dvc.")
             if not shutil.which("dvc") or not call("dvc", "root", may_fail=True):
                 raise InputError("tag.dvc_file needs the dvc program, and a repository in which `dvc init` was run.")
             if self.branch != current:
@@ -81,7 +79,7 @@ class Tagger:
         if self.settings.push:
             if has_pointer:
                 call("dvc", "push", str(self.pointer))
-            branch = [f"refs/tags/{name}^{{commit}}:refs/heads/{self.branch}"] * has_pointer
+            branch = [f"refs/heads/{self.branch}"] * has_pointer
             git("push", "--atomic", "--no-follow-tags", self.settings.remote, f"refs/tags/{name}", *branch)
 
     def commit_pointer(self, name: str, download: Callable[[Path], None]) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -51,6 +52,10 @@ class Worker:
 
     def publish(self) -> None:
         config: Config = parse(self.flags)
+        if self.job["settings"]["export.what"] == "both" and not (config.folder() / "model").exists():
+            (config.folder() / "result.json").unlink()  # the adapter alone came from the store, so export again
+            if status := subprocess.run([sys.executable, "-m", __spec__.name, "train"]).returncode:
+                sys.exit(status)
         nothing: Any = None  # no rank or device is needed
         run = Run(config, config.folder(), 0, 1, nothing, nothing, nothing, result=jobs.result_in(config.folder()))
         run.step, run.total_steps = run.result["step"], run.result["total_steps"]

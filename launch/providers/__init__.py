@@ -13,7 +13,7 @@ from loratrain import limits
 from loratrain.prepare.storage import write_json
 
 AGENT = "loratrain/launch/pipeline/agent.py"
-UNPACK = "rm -rf loratrain files && tar -xzf bundle.tar.gz && rm bundle.tar.gz"
+UNPACK = "rm -rf loratrain files plugins && tar -xzf bundle.tar.gz && rm bundle.tar.gz"
 Found = TypeVar("Found")
 
 
@@ -73,9 +73,13 @@ class Provider:
 
     is_rented: ClassVar[bool] = True
     is_remote: ClassVar[bool] = True
+    ends_itself: ClassVar[bool] = True  # at its cap
+
+    def check_settings(self) -> None:
+        """Raises InputError for one that is missing or wrong."""
 
     def check(self) -> None:
-        """Raises InputError for a missing setting, program or secret. Asks no server."""
+        """Likewise for a program or a secret. Asks no server."""
 
     def hourly(self) -> float:
         """The most that an hour costs, in dollars."""

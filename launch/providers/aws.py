@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,8 @@ class Aws(OverSsh):
     def check(self) -> None:
         super().check()
         require("boto3", "s3", "The aws provider")
+
+    def check_settings(self) -> None:
         if not self.security_group:
             raise InputError("compute.aws.security_group is missing. Give the id of one that lets you in on port 22.")
 
@@ -115,8 +118,8 @@ class Aws(OverSsh):
         for number, place in enumerate(places):
             with contextlib.suppress(*[NoRoom] * (number + 1 < len(places))), self.client() as ec2:
                 machine.note(region=ec2.meta.region_name)  # the default may be another at the clean-up
-                ec2.run_instances(**request, **place, ClientToken=f"{machine.name}-{number}")
-                return
+                made = ec2.run_instances(**request, **place, ClientToken=f"{machine.name}-{number}")
+                return machine.note(id=made["Instances"][0]["InstanceId"])
 
     def instances(self, machine: Machine) -> list[dict[str, Any]]:
         self.region = machine.facts["region"]
@@ -146,6 +149,8 @@ class Aws(OverSsh):
             if found := until(deadline, lambda: self.instances(machine)):
                 with self.client() as ec2:
                     ec2.terminate_instances(InstanceIds=[instance["InstanceId"] for instance in found])
+            elif "id" in machine.facts and time.time() < machine.asked_at + (machine.seconds or math.inf):
+                raise Fault(f"these credentials don't see {machine.facts['id']}, which may also have ended long ago")
 
 
 @functools.cache

@@ -41,6 +41,8 @@ class Colab(Provider):
     def check(self) -> None:
         if not shutil.which("colab"):
             raise InputError("The colab provider needs Google's program. Run: uv tool install google-colab-cli")
+
+    def check_settings(self) -> None:
         if self.price is None:
             raise InputError("compute.colab.price is missing. Give what an hour's compute units cost you, in dollars.")
 

@@ -85,8 +85,7 @@ class Ssh(OverSsh):
 
     is_rented = False
 
-    def check(self) -> None:
-        super().check()
+    def check_settings(self) -> None:
         if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.:-]*", self.host):
             raise InputError("compute.ssh.host must be NAME or USER@NAME. A port goes in ssh_options: [Port=2222].")
 

@@ -15,6 +15,7 @@ from loratrain.launch.providers import Fault, Machine, Unavailable, until
 from loratrain.launch.providers.ssh import OverSsh
 from loratrain.plugins._notifier import NoRedirects
 from loratrain.plugins._services import cause, secret, warn
+from loratrain.prepare.storage import key
 
 GPUS = {"a6000": "a6000", "l40": "l40", "a100": "a100xl", "a100xl": "a100xl", "h100": "h100"}
 FREE_DISK_GB = 100  # for each GPU
@@ -32,9 +33,13 @@ class Thunder(OverSsh):
     spot: bool = False
     """Thunder has none, so this only gives a warning."""
 
+    ends_itself = False
+
     def check(self) -> None:
         super().check()
         secret("TNR_API_TOKEN", "Thunder Compute's API token")
+
+    def check_settings(self) -> None:
         if self.gpu.lower() not in GPUS or self.gpus < 1:
             raise InputError("compute.thunder.gpu must be A6000, L40, A100 or H100, and its gpus at least 1.")
         if self.spot:
@@ -66,6 +71,9 @@ class Thunder(OverSsh):
         except KeyError as error:
             raise Unavailable(f"it names no price for {error}") from None
 
+    def account(self) -> str:
+        return key(secret("TNR_API_TOKEN", "the API token"))[:8]
+
     def listed(self) -> dict[str, tuple[str, dict[str, Any]]]:
         """By uuid, since the small ids are used again."""
         return {found["uuid"]: (id, found) for id, found in (self.call("/v1/instances/list") or {}).items()}
@@ -76,7 +84,7 @@ class Thunder(OverSsh):
         body = {"cpu_cores": min(self.call("/v2/specs")["specs"][self.kind]["vcpuOptions"]), "template": "base"}
         body |= {"gpu_type": GPUS[self.gpu.lower()], "num_gpus": self.gpus, "disk_size_gb": self.disk_gb}
         body |= {"public_key": self.new_key(machine)}
-        machine.note(others=list(self.listed()))
+        machine.note(others=list(self.listed()), account=self.account(), created_at=time.time())
         machine.note(uuid=self.call("/v1/instances/create", body)["uuid"])
 
     def is_ready(self, machine: Machine) -> bool:
@@ -105,16 +113,20 @@ class Thunder(OverSsh):
                 starting.append(uuid)
             return False
 
-        if not until(machine.asked_at + LISTING_SECONDS, look) and starting:
+        if not until(machine.facts["created_at"] + LISTING_SECONDS, look) and starting:
             raise Fault(f"instance {', '.join(starting)} may be ours, but does not take our key yet; see `tnr status`")
 
     def destroy(self, machine: Machine) -> None:
         if "others" in machine.facts and "uuid" not in machine.facts:
             self.recognise(machine)
         if uuid := machine.facts.get("uuid"):
-            deadline = 0 if machine.facts.get("was_listed") else machine.asked_at + LISTING_SECONDS
+            deadline = 0 if machine.facts.get("was_listed") else machine.facts["created_at"] + LISTING_SECONDS
             if entry := until(deadline, lambda: self.listed().get(uuid)):
                 machine.note(was_listed=True)
                 self.call(f"/v1/instances/{entry[0]}/delete", {})
                 if not until(time.time() + LISTING_SECONDS, lambda: uuid not in self.listed()):
                     raise Fault(f"instance {uuid} is still listed")
+            elif not machine.facts.get("was_listed"):
+                raise Fault(f"instance {uuid} has not been listed yet")
+        if machine.facts.get("account", self.account()) != self.account() and not (uuid and entry):
+            raise Fault("it was made with another TNR_API_TOKEN, and this one does not see it")
