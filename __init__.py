@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
@@ -60,6 +61,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Users' text for a terminal: control characters are shown, not obeyed."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def user_path(*parts: str | Path) -> Path:
+    """With ~ as a shell reads it: one that names no user stays as it is."""
+    return Path(os.path.expanduser(Path(*parts)))  # noqa: PTH111
 
 
 def limits(default: Any, low: float, below: float = math.inf) -> Any:

@@ -29,7 +29,7 @@ import torch.distributed as dist
 import yaml
 from torch import Tensor
 
-from loratrain import InputError, RunError
+from loratrain import InputError, RunError, user_path
 from loratrain.config import dotted, flag
 from loratrain.lora import MOMENTS
 from loratrain.plugins import Hooks, Run
@@ -337,7 +337,7 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
         if ended or earlier["settings"] != settings or earlier["fingerprints"] != run.result["fingerprints"]:
             return None, None
     elif config.resume and earlier["settings"].get("resume") != settings["resume"]:
-        found = named(run, Path(config.resume).expanduser())
+        found = named(run, user_path(config.resume))
     if found:
         retuned = _compare(found.state, run, found.path)
         if found.state["step"] > run.total_steps:

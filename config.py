@@ -21,7 +21,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 import dotenv
 import tyro
 
-from loratrain import InputError, limits, suggestion
+from loratrain import InputError, limits, suggestion, user_path
 from loratrain.plugins import Plugin, Task, load
 from loratrain.prepare.arguments import (
     VARIABLE,
@@ -166,7 +166,7 @@ class Deepspeed:
         It sees fp32 training, one sample at a time: the loop does the batching, the schedule and
         the loss scaling, and DeepSpeed's bf16 and fp16 modes would cast the adapters too.
         """
-        theirs = _without_auto(read_json(Path(self.config).expanduser())) if self.config else {}
+        theirs = _without_auto(read_json(user_path(self.config))) if self.config else {}
         ours = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": clip}
         overruled = [key for key in theirs if key in ours or key in NOT_FOR_DEEPSPEED]
         notices = [f"in {self.config}, {', '.join(overruled)} have no effect: the flags set these."] * bool(overruled)
@@ -296,7 +296,7 @@ class Config:
 
     def folder(self) -> Path:
         if self.output_dir:
-            return Path(self.output_dir).expanduser()
+            return user_path(self.output_dir)
         # Left out: whatever may change between two starts of the same run.
         free = {"epochs", "max_steps", "backend", "fsdp", "deepspeed", "precision", "device", "speed"}
         free |= {"micro_tokens", "checkpoint_layers", "eval_every", "save_every", "log_every"}
@@ -439,7 +439,7 @@ def _read_given(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[st
             raise InputError(f"{flag(key)} needs a file, and got nothing.")
     given: dict[str, Any] = {}
     for path in flags.pop("config", []):
-        given |= read_settings(Path(path).expanduser())
+        given |= read_settings(user_path(path))
     return flags, {key: value for key, value in (given | words).items() if key not in flags}
 
 

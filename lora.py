@@ -1,4 +1,4 @@
-"""Adapters, and the frozen layers that carry them: dense, or quantised to 4 or 8 bits.
+"""Adapters, the frozen layers that carry them (dense, or quantised to 4 or 8 bits), and AdamW for what is trained.
 
 An adapted layer computes x Wᵀ + scale · dropout(x) Aᵀ Bᵀ. Whatever is trained stays fp32, and is cast
 where it is used. fused.project is the same with a hand-written backward.
@@ -272,22 +272,9 @@ class AdamW8bit(torch.optim.Optimizer):
                     state["packed"] = self.packed([torch.zeros_like(values) for _ in self.maps])
                 if values.numel() >= self.SMALLEST:
                     (first, second), maps, scales = zip(*state["packed"], strict=True)
+                    settings = beta1, beta2, 0.0, 0.0, eps, step, rate  # the zeros are for AdEMAMix
                     bnb.optimizer_update_8bit_blockwise(
-                        "adam",
-                        grad,
-                        values,
-                        first,
-                        second,
-                        beta1,
-                        beta2,
-                        0.0,
-                        0.0,
-                        eps,
-                        step,
-                        rate,
-                        *maps,
-                        *scales,
-                        decay,
+                        "adam", grad, values, first, second, *settings, *maps, *scales, decay
                     )
                 elif values.numel():
                     (first,), (second,) = state["packed"]

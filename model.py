@@ -106,12 +106,10 @@ def _for_each_head(q: Tensor, x: Tensor) -> Tensor:
 
 def _unseen(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
     """-inf at the keys after a query, and at those before its window."""
-    hidden = like.new_full((queries, keys), -torch.inf)
-    return (
-        hidden.triu(keys - queries + 1) + hidden.tril(keys - queries - window)
-        if window
-        else hidden.triu_(keys - queries + 1)
-    )
+    hidden, context = like.new_full((queries, keys), -torch.inf), keys - queries
+    if not window:
+        return hidden.triu_(context + 1)
+    return hidden.triu(context + 1) + hidden.tril(context - window)
 
 
 def flash_attention(documents: Documents, window: int, like: Tensor) -> Attend:

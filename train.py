@@ -22,6 +22,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 if not __package__:  # run as a file: this folder is the package, whatever its name, installed or not
     _spec = importlib.util.spec_from_file_location("loratrain", Path(__file__).resolve().with_name("__init__.py"))
@@ -55,8 +56,7 @@ def meet() -> dist.Store:
     """The key-value store that torchrun's ranks share. Plain `python train.py` is a world of one."""
     if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    # torchrun sets these. A launcher that does not is taken to start one rank on each node.
-    os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ.setdefault("LOCAL_RANK", "0")  # a launcher that does not set these is taken to start one rank a node
     os.environ.setdefault("LOCAL_WORLD_SIZE", "1")
     rank, world_size, token = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), uuid.uuid4().hex
     store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
@@ -222,8 +222,6 @@ class FSDP(Backend):
         self.base_shards = self.layout[-1]
 
     def place(self, model: Any) -> None:
-        from unittest import mock
-
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -440,8 +438,8 @@ class Trainer:
         run.checkpoint_layers = 0 if wanted == "auto" else shape.layers if wanted == "all" else wanted
         attention = choose_attention(run)
         self.hook("on_plan")  # the memory plugin settles what is auto
-        run.result["chosen"].update(attention=attention, micro_tokens=run.micro_tokens)
-        run.result["chosen"].update(checkpoint_layers=run.checkpoint_layers)
+        chosen = run.result["chosen"]
+        chosen.update(attention=attention, micro_tokens=run.micro_tokens, checkpoint_layers=run.checkpoint_layers)
         self.folder.begin(resumed)
 
         torch.manual_seed(config.seed)
@@ -453,8 +451,8 @@ class Trainer:
         self.hook("on_optimizer", self.backend.optimizer)
         self.saver = checkpoint.Saver(run, self.backend, self.network, self.progress, self.hook)
         self.saver.resume(resumed)
-        how = f"{config.backend} on {run.world_size} x {run.device.type}, {run.result['chosen']['precision']}"
-        how += f", {config.quant.type} base" * (config.quant.type != "none")
+        base = f", {config.quant.type} base" if config.quant.type != "none" else ""
+        how = f"{config.backend} on {run.world_size} x {run.device.type}, {chosen['precision']}{base}"
         run.log(f"Training {run.adapter_weights:,} weights in {run.total_steps:,} steps: {how}.\nFolder: {run.folder}")
 
     def set_weights(self, weights: dict[str, Tensor]) -> None:
@@ -503,8 +501,7 @@ class Trainer:
 
     def train_step(self, step: data.Step) -> dict[str, float] | None:
         """One optimizer step. None if the ranks voted to stop, which leaves the weights as they were."""
-        run, backend = self.run, self.backend
-        started = time.perf_counter() - step.seconds
+        run, backend, started = self.run, self.backend, time.perf_counter() - step.seconds
         units = sum(map(self.task.units, step.examples))
         sums: dict[str, Tensor] = {}
         run.model.train()
@@ -535,14 +532,15 @@ class Trainer:
         wishes = torch.tensor([stop, run.wants_save, self.saver.is_written()])
         dist.all_reduce(wishes, dist.ReduceOp.MAX)
         stop, save, written = wishes.tolist()
+        status = STOP_STATUSES[stop] if stop >= 0 else None
         if written:
             self.saver.finish()
-        if save and may_save and not self.progress.skipped and stop < 0:  # or bad steps might push out good ones
+        if save and may_save and not self.progress.skipped and not status:  # or bad steps might push out good ones
             run.wants_save = False
             self.saver.save()
-        if stop >= 0:
-            run.request_stop(STOP_STATUSES[stop])
-        return STOP_STATUSES[stop] if stop >= 0 else None
+        if status:
+            run.request_stop(status)
+        return status
 
     @torch.no_grad()
     def score(self, rows: Rows, prefix: str) -> dict[str, float] | None:

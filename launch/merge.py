@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from loratrain import InputError, checkpoint, pretrained
+from loratrain import InputError, checkpoint, pretrained, user_path
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, export
@@ -23,7 +22,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     origin = run.origin
     if origin.adapter is None:
         raise InputError("There is no adapter to merge. Name a run folder or an adapter: loratrain merge runs/NAME.")
-    target = Path(config.output_dir).expanduser() if config.output_dir else origin.adapter.folder.absolute().parent
+    target = user_path(config.output_dir) if config.output_dir else origin.adapter.folder.absolute().parent
     if trained.is_run(target) and origin.adapter.folder.resolve() == (target / "adapter").resolve():
         target /= "model"
     elif not config.output_dir:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from loratrain import InputError, checkpoint, printable
+from loratrain import InputError, checkpoint, printable, user_path
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Run
@@ -97,7 +97,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     config = trained.parse_command(argv, prog, PredictConfig)
     if not config.data.path:
         raise InputError("There is nothing to predict. Give --data.path.")
-    target = Path(config.output or "-.jsonl").expanduser()
+    target = user_path(config.output or "-.jsonl")
     if target.suffix.lower() not in (".csv", ".jsonl") or not target.parent.is_dir() or target.is_dir():
         raise InputError(f"--output {target} must be a .csv or .jsonl file in a folder that exists.")
     predictor = Predictor(trained.start(config))

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loratrain import InputError, suggestion
+from loratrain import InputError, suggestion, user_path
 
 if TYPE_CHECKING:
     import torch
@@ -234,10 +235,10 @@ def load(name: str, base: type) -> type:
     package = ("plugins", "tasks") if base is Task else ("plugins",)
     built_in = Path(__file__).parent.parent.joinpath(*package)
     stem = name.replace("-", "_")
-    places = [Path(name).expanduser()]
+    places = [user_path(name)]
     if not name.endswith(".py"):
         places = [Path(*package, f"{stem}.py"), Path("plugins", f"{name}.py"), built_in / f"{stem}.py"]
-    path = next((place.resolve() for place in places if place.is_file()), None)
+    path = next((place.resolve() for place in filter(os.path.isfile, places)), None)  # which takes any name
     kind = base.__name__.lower()
     if path is None:
         known = sorted(file.stem for file in built_in.glob("[!_]*.py"))

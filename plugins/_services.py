@@ -8,11 +8,10 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from loratrain import InputError, printable
+from loratrain import InputError, printable, user_path
 from loratrain.config import without_url_secrets
 from loratrain.plugins import Run
 
@@ -77,7 +76,7 @@ def within(seconds: float, action: Callable[[], Result], late: Exception) -> Res
 def run_id(run: Run) -> str:
     """The same after every resume. A run that starts afresh, or branches off with --resume, gets a new one."""
     known, resume = run.state.get("run id"), run.config.saved()["resume"]
-    stays = resume is None or Path(run.config.resume or "").expanduser().resolve() == run.folder.resolve()
+    stays = resume is None or user_path(run.config.resume or "").resolve() == run.folder.resolve()
     if not known or not (stays or resume == known["resume"]):
         run.state["run id"] = {"id": uuid.uuid4().hex, "resume": resume}
     return str(run.state["run id"]["id"])

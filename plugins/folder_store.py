@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.plugins._store import Store
 from loratrain.prepare.storage import flush
 
@@ -17,7 +17,7 @@ class FolderStore(Store):
     """A folder that exists, so that a drive that is not mounted is noticed."""
 
     def connect(self, run_name: str) -> str:
-        if not self.path or not (top := Path(self.path).expanduser()).is_dir():
+        if not self.path or not (top := user_path(self.path)).is_dir():
             raise InputError(f"{self.flag('path')} must name a folder that exists. Make or mount it first.")
         self.root = top / run_name
         self.root.mkdir(exist_ok=True)

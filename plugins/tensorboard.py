@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loratrain import user_path
 from loratrain.plugins._tracker import Start, Tracker
 
 
@@ -23,7 +24,7 @@ class Tensorboard(Tracker):
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        folder = Path(self.dir).expanduser() / start.name if self.dir else Path(start.folder, "tensorboard")
+        folder = user_path(self.dir) / start.name if self.dir else Path(start.folder, "tensorboard")
         self.events = EventFileWriter(str(folder), flush_secs=5)
         # Tells TensorBoard to forget the steps that are about to be made again.
         self.write(start.step + 1 if start.step else 0, session_log=SessionLog(status=SessionLog.START))

@@ -4,14 +4,13 @@ import json
 import os
 from collections.abc import Iterable
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.prepare.encoding import read_text
 from loratrain.prepare.messages import Message
 
@@ -40,9 +39,9 @@ def choose_template(choice: str | None, own: dict[str, str]) -> dict[str, str]:
     """The Jinja sources that --data.chat-template asks for, by name."""
     if choice is None or choice == "none":
         return {} if choice else own
-    if choice not in BUILT_IN and not Path(choice).expanduser().is_file():
+    if choice not in BUILT_IN and not user_path(choice).is_file():
         raise InputError(f"--data.chat-template {choice}: no such file. Give llama3, chatml, none or a Jinja file.")
-    return {"default": BUILT_IN.get(choice) or read_text(Path(choice).expanduser())}
+    return {"default": BUILT_IN.get(choice) or read_text(user_path(choice))}
 
 
 class ChatTemplate:

@@ -4,10 +4,9 @@ import contextlib
 import inspect
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from loratrain import InputError, Preempted
+from loratrain import InputError, Preempted, user_path
 from loratrain.plugins import blame, import_file
 
 
@@ -20,7 +19,7 @@ class UserFunction:
 
     def __init__(self, choice: str, usual_name: str, flag: str) -> None:
         file, name = choice.rsplit(":", 1) if re.search(r"\.py:\w+$", choice) else (choice, "")
-        self.path, self.flag = Path(file).expanduser().resolve(), flag
+        self.path, self.flag = user_path(file).resolve(), flag
         if not self.path.is_file() or self.path.suffix != ".py":
             raise InputError(f"{flag} {choice}: no such Python file. Name one that defines {usual_name}().")
         module = import_file(self.path, flag.rpartition(".")[2])

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.prepare.encoding import read_json
 
 
 class Repository:
     def __init__(self, name: str, flag: str, revision: str | None = None) -> None:
         self.name, self.flag, self.pinned = name, flag, bool(revision)
-        self.folder = Path(name).expanduser()
+        self.folder = user_path(name)
         self.revision = revision  # fixed by the first file, so that all come from one commit
         if revision and self.folder.is_dir():
             raise InputError(f"--model.revision {revision}: {name} is a folder, which has no revisions. Leave it out.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.config import Config
 from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
@@ -117,7 +117,7 @@ class Origin:
 
 
 def _holds(folder: str, file: str) -> bool:
-    return len(folder) < 4000 and Path(folder, file).expanduser().is_file()
+    return len(folder) < 4000 and user_path(folder, file).is_file()
 
 
 def _result_of(name: str | None, preferred: str) -> str | None:
@@ -130,6 +130,6 @@ def _result_of(name: str | None, preferred: str) -> str | None:
     ):
         return name
     for part in (preferred, "adapter", "model"):
-        if Path(name, part).expanduser().is_dir():
+        if user_path(name, part).is_dir():
             return str(Path(name, part))
     raise InputError(f"The run in {name} has exported nothing yet. Finish it, or name one of its checkpoints.")

@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from loratrain import InputError, suggestion
+from loratrain import InputError, suggestion, user_path
 from loratrain.prepare import hub_data, storage
 from loratrain.prepare.encoding import read_json, read_yaml
 from loratrain.prepare.flags import Data
@@ -54,7 +54,7 @@ class Sources:
         )
 
     def _local(self, name: str) -> list[Path]:
-        path = Path(name).expanduser()
+        path = user_path(name)
         if os.path.isdir(path):  # noqa: PTH112  unlike pathlib, it takes a name that is too long for a path
             return self._folder(path)
         if os.path.exists(path) and not path.is_file():  # noqa: PTH110
@@ -105,7 +105,7 @@ class Sources:
         return next(storage.make_once(self.root / "downloads" / name, fill).iterdir())
 
     def _catalogue(self) -> dict[str, Any]:
-        entries = read_yaml(Path(self.data.catalogue).expanduser()) if self.data.catalogue else {}
+        entries = read_yaml(user_path(self.data.catalogue)) if self.data.catalogue else {}
         if not isinstance(entries, dict):
             raise InputError(f"{self.data.catalogue} must give each id an entry: `ID: {{location: ..., sha256: ...}}`.")
         return {str(name): entry for name, entry in entries.items()}
@@ -122,7 +122,7 @@ class Sources:
             if re.match(r"https?://", location):
                 found = [self._download(Remote(location), checksum)]
             elif location:
-                found = [Path(self.data.catalogue or "").expanduser().parent / Path(location).expanduser()]
+                found = [user_path(self.data.catalogue or "").parent / user_path(location)]
             else:
                 found = self._fetch(name, checksum)
             self._verify(found, checksum, name)

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.prepare.flags import Data
 
 
 def cache_root(data: Data) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loratrain"
-    return Path(data.cache_dir or os.environ.get("LORATRAIN_CACHE") or default).expanduser()
+    return user_path(data.cache_dir or os.environ.get("LORATRAIN_CACHE") or default)
 
 
 def key(*parts: object) -> str:

@@ -125,3 +125,9 @@ def test_help_has_the_fields_docstrings(capsys):
     assert stop.value.code == 0
     assert "The peak learning rate." in shown
     assert "User messages to answer." in shown
+
+
+@pytest.mark.parametrize("line", ["--config ~nobody-here/a", "--plugins ~nobody-here/a.py", f"--task {'a' * 300}"])
+def test_a_name_that_no_file_can_have_is_a_plain_error(line):
+    with pytest.raises(InputError):
+        config(line)

@@ -13,7 +13,7 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.config import DEFAULT_PLUGINS, Config, flatten
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
@@ -151,7 +151,7 @@ class Bundle:
         worker = ["venv/bin/python" if self.travels else sys.executable, "-m", "loratrain.launch.pipeline.worker"]
         steps = [("install", ["sh", "-c", self.typed("install") or INSTALL])] * self.travels
         steps += [(name, [*worker, name]) for name in ("check", "train", "publish")]
-        base = Path(manifest.model.name or "").expanduser()
+        base = user_path(manifest.model.name or "")
         return {
             "id": id,
             "steps": steps,

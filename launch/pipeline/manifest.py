@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from loratrain import InputError, limits
+from loratrain import InputError, limits, user_path
 from loratrain.config import Config, flatten, parse, read_early
 from loratrain.launch.providers import Provider
 from loratrain.launch.providers.aws import Aws
@@ -131,7 +131,7 @@ class Manifest(Config):
         return any(name.split(".")[0] == "tag" for name in self.given)
 
     def folder(self) -> Path:
-        return Path(self.output_dir or Path("runs", self.name)).expanduser().absolute()
+        return user_path(self.output_dir or Path("runs", self.name)).absolute()
 
     def providers(self) -> dict[str, Provider]:
         return {name: getattr(self.compute, name) for name in self.compute.providers}
@@ -165,7 +165,7 @@ def read(argv: Sequence[str], prog: str) -> Manifest:
     flags = ["--config", *argv[:1], *argv[1:]]
     early = read_early(flags, Manifest, {"output.store": Output.store, "notifications.to": []})
     manifest = parse(flags, prog, Manifest, [*early["output.store"], *early["notifications.to"]])
-    tree = read_yaml(Path(argv[0]).expanduser())
+    tree = read_yaml(user_path(argv[0]))
     manifest.given |= {"tag"} & tree.keys()
     written = [name for name in tree.get("compute") or () if name in PROVIDERS]
     written += [name for name in PROVIDERS if any(key.startswith(f"compute.{name}.") for key in manifest.given)]
@@ -178,7 +178,7 @@ def read(argv: Sequence[str], prog: str) -> Manifest:
         setattr(manifest.shelf, PLACES[manifest.shelf.plugin], manifest.output.path)
     if manifest.shelf.plugin == "folder_store":
         place = vars(manifest.shelf)
-        place["path"] = str(Path(place["path"] or DEFAULT_FOLDER).expanduser().absolute())
+        place["path"] = str(user_path(place["path"] or DEFAULT_FOLDER).absolute())
     return manifest
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import tyro
 from tqdm import tqdm
 
-from loratrain import InputError
+from loratrain import InputError, user_path
 from loratrain.launch.pipeline.state import State, controlling
 from loratrain.prepare.storage import write_json
 
@@ -21,7 +21,7 @@ class Flags:
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    folder = tyro.cli(Flags, args=argv, prog=prog).run.expanduser()
+    folder = user_path(tyro.cli(Flags, args=argv, prog=prog).run)
     if not (state := State.read(folder)):
         raise InputError(f"{folder} is no pipeline's folder. `loratrain pipeline` names it as it starts.")
     with controlling(folder) as is_unattended:

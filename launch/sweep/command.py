@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from loratrain import InputError, Preempted, RunError, printable
+from loratrain import InputError, Preempted, RunError, printable, user_path
 from loratrain.config import Config, dotted, flag, parse
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
@@ -45,7 +45,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 class Sweep:
     def __init__(self, options: argparse.Namespace, flags: list[str]) -> None:
-        self.options, self.space = options, Space.read(options.file.expanduser())
+        self.options, self.space = options, Space.read(user_path(options.file))
         space = self.space
         self.flags = [*space.flags, *flags]
         constants = {key: 0.0 for key, parameter in space.parameters.items() if len(parameter.values) == 1}
@@ -53,7 +53,7 @@ class Sweep:
         self.config: Config = parse(self.base)
         if self.config.fresh or self.config.resume or "output_dir" in space.parameters:
             raise InputError("Each trial has its own folder, and resumes. To start again, choose another --output-dir.")
-        self.output: Path = Path(self.config.output_dir or "").expanduser()
+        self.output: Path = user_path(self.config.output_dir or "")
         if not self.config.output_dir:
             self.output = Path("runs", f"{options.file.stem}-{key(space.content, self.config.folder())[:8]}")
         self.count: int = options.count or space.cap or (space.grid_size() if space.method == "grid" else DEFAULT_COUNT)
