@@ -59,7 +59,7 @@ def test_hooks_come_in_order_and_a_plugin_can_ask_for_a_save(tiny):
     assert [hook.startswith("on_save") for hook in seen[seen.index("on_step:1") :]].count(True) == 2
     assert " ".join(hook for hook in seen if not hook.startswith("on_save")) == (
         "on_setup:0 build_model:0 on_plan:0 on_model:0 on_optimizer:0 on_start:0 on_eval:0 on_step:1 on_step:2 "
-        "on_step:3 on_eval:3 choose_export:3 build_export:3 on_export:3 on_end:3"
+        "on_step:3 on_stop:3 on_eval:3 choose_export:3 build_export:3 on_export:3 on_end:3"
     )
     assert saved_steps("run") == [1, 3]
 
