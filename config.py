@@ -449,7 +449,7 @@ def _switches(schema: type) -> set[str]:
 
 
 def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any], values: Any, prog: str) -> Any:
-    known = {"help", *settings, *_switches(schema)}
+    known = ["help", *settings, *sorted(_switches(schema))]
     for key in flags.keys() - known:
         raise InputError(f"Unknown flag {flag(key)}.{_hint(flag(key), map(flag, known))}")
     for key, texts in flags.items():  # for a message like that of a YAML value
@@ -475,10 +475,13 @@ def _is_list(kind: Any) -> bool:
 
 
 def _hint(name: str, known: Iterable[str]) -> str:
-    names = sorted(known)
-    same_ending = [other for other in names if other.endswith("." + name.lstrip("-"))]
-    if same_ending:
-        return f" Did you mean {same_ending[0]}?"
+    if name == "version":
+        return " A manifest is run by `loratrain pipeline FILE`."
+    names = list(known)
+    in_section = [other for other in names if other.startswith(f"{name}.")]  # its main setting comes first
+    same_ending = sorted(other for other in names if other.endswith("." + name.lstrip("-")))
+    if related := in_section or same_ending:
+        return f" Did you mean {related[0]}?"
     return suggestion(name, names) or " --help lists them all; a plugin's need it named in --plugins."
 
 

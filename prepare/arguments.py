@@ -13,6 +13,7 @@ from loratrain import InputError
 from loratrain.prepare.encoding import read_yaml
 
 ADDING = ("config", "plugins", "without")  # given twice, these add up
+FLAG_BY_SUFFIX = {".yaml": "--config", ".yml": "--config", ".py": "--plugins"}
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -37,7 +38,10 @@ def split_arguments(argv: Sequence[str], switches: Collection[str]) -> tuple[dic
             key = "help" if argument == "-h" else key_of(argument[2:])
             flags[key], wants_value = flags.pop(key, []) * (key in ADDING), key not in switches
         elif key is None:
-            raise InputError(f"Unexpected argument {argument!r}. Write settings as --key value or key=value.")
+            remedy = "Write settings as --key value or key=value."
+            if suffix := re.search(r"\.[A-Za-z]\w*$", argument):
+                remedy = f"A file needs a flag before it, such as {FLAG_BY_SUFFIX.get(suffix[0], '--data.path')}."
+            raise InputError(f"Unexpected argument {argument!r}. {remedy}")
         else:
             flags[key].append(argument)
             wants_value = False
