@@ -18,7 +18,8 @@ class FolderStore(Store):
 
     def connect(self, run_name: str) -> str:
         if not self.path or not (top := user_path(self.path)).is_dir():
-            raise InputError(f"{self.flag('path')} must name a folder that exists. Make or mount it first.")
+            given = f"The store's path, {self.path}," if self.path else self.flag("path")
+            raise InputError(f"{given} must name a folder that exists. Make or mount it first.")
         self.root = top / run_name
         self.root.mkdir(exist_ok=True)
         return str(self.root)

@@ -39,7 +39,8 @@ class Worker:
                 print("notice: this card has no bf16, so it trains in fp16.")
                 settings["precision"] = "fp16"
         if count < self.job["gpus"]:
-            raise RunError(f"The machine has {count} working GPU(s), and needs {self.job['gpus']}.")
+            remedy = f"To use it as it is, give its provider `gpus: {count}`."
+            raise RunError(f"The machine has {count} working GPU(s), and needs {self.job['gpus']}. {remedy}")
         self.write_settings(settings)
 
     def write_settings(self, settings: dict[str, Any]) -> None:

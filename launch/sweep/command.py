@@ -168,8 +168,9 @@ class Sweep:
                 trial, share = running.pop(job)
                 free.append(share)
                 if job.exit_status() == 0 and trial.is_done(self.output):
-                    print(f"trial {trial.number}: {self.space.metric} {trial.score(self.output, self.space.metric)}")
                     check_metric(self.space.metric, known.values(), self.output)
+                    score = trial.score(self.output, self.space.metric)
+                    print(f"trial {trial.number}: {self.space.metric} {score if score is None else f'{score:.6g}'}")
                     reached |= self.is_good_enough(trial)
                 elif job.exit_status() == Preempted.exit_status:
                     stopped = True
