@@ -64,7 +64,7 @@ class Replica:
         endings = {0: "ended", 75: "preempted"} | ({2: "refused"} if self.starts == 1 else {})
         if status := endings.get(self.job.exit_status()):
             self.status = status
-        elif may_restart and self.starts <= RESTARTS:
+        elif may_restart and not self.job.is_stopping and self.starts <= RESTARTS:
             self.say(f"Ended with status {code}. The others go on, and this one starts again.")
             self.start()
         else:

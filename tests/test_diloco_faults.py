@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from loratrain import InputError
+from loratrain.config import parse
+from loratrain.launch import diloco
 
 import helpers
 from helpers import ROOT, adapter_weights, curve, result
@@ -87,6 +89,17 @@ def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(f
     assert len(curve("1", "loss")) < STEPS - 4  # it skipped ahead, and did not repeat what the group had done
 
 
+def test_a_replica_that_the_launcher_ends_is_not_restarted(tiny, capsys):
+    """Both are refused, and the second is still on its way out when the launcher's signal comes."""
+    first = "until grep -qs Refused replica-1.log; do sleep 0.02; done; echo 'error: Refused.'; exit 2"
+    second = "echo 'error: Refused.'; exec sleep 60"
+    config = parse(helpers.words(tiny))
+    replicas = [diloco.Replica(config, ["sh", "-c", script], n, Path(), {}) for n, script in enumerate([first, second])]
+    with pytest.raises(InputError, match="Refused"):
+        diloco.supervise(replicas, [])
+    assert "starts again" not in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_the_launcher_restarts_a_replica_and_stops_and_resumes_the_group(flags):
     command = ["bash", ROOT / "launch" / "diloco.sh", 2, *flags, "--fresh"]
@@ -103,5 +116,5 @@ def test_the_launcher_restarts_a_replica_and_stops_and_resumes_the_group(flags):
     assert_one_result(["run/replica-0", "run/replica-1"])
 
     refused = helpers.launch(*command, "--diloco.every", 3, "--max-steps", STEPS + 1)
-    assert (refused.returncode, refused.stdout.count("starts again")) == (2, 0)
+    assert (refused.returncode, refused.stdout.count("starts again")) == (2, 0), refused.stdout
     assert refused.stdout.splitlines()[-1].startswith("error: --diloco.every 3 must be")
