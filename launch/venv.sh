@@ -19,6 +19,11 @@ use_venv() {
     # torch first: a package that asks for any torch would otherwise bring the newest.
     "$python" -m pip install --quiet "$(grep '^torch==' "$root/requirements.txt")"
     "$python" -m pip install --quiet --requirement "$1"
-    "$python" -m pip install --quiet --no-deps --editable "$root"
+    # Only if it has changed: meanwhile there is no loratrain command, which a job in this venv may be about to call.
+    local checkout="$root $(cksum <"$root/pyproject.toml")"
+    if [ ! -x "$venv/bin/loratrain" ] || [ "$(cat "$venv/checkout" 2>/dev/null)" != "$checkout" ]; then
+        "$python" -m pip install --quiet --no-deps --editable "$root"
+        echo "$checkout" >"$venv/checkout"
+    fi
     touch "$stamp"
 }

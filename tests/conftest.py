@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import json
 import os
@@ -27,6 +28,10 @@ import helpers  # noqa: E402
 import pipelines  # noqa: E402
 import services  # noqa: E402
 from fake_hub import Hub  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks through all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,11 @@
-# Sourced by tests/run.sh after use_venv. Installs the servers and programs of the services tests, beside the venv.
+# Sourced in the checkout's root. Installs the servers and programs of the services tests, beside the venv.
 
-programs=${python%/bin/python}/programs
+programs=${LORATRAIN_VENV:-$PWD/.venv}/programs
 export PATH=$PATH:$programs/bin:$programs/conda/bin
 
 from_pip() { # each has an environment of its own, since their requirements clash with ours
     [ -e "$programs/bin/$1" ] && return
-    "$python" -m venv --clear "$programs/$1"
+    "${PYTHON:-python3}" -m venv --clear "$programs/$1"
     "$programs/$1/bin/pip" install --quiet --no-compile "$2"
     mkdir -p "$programs/bin"
     ln -s "../$1/bin/$1" "$programs/bin/$1"

@@ -10,6 +10,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/launch/venv.sh"
 use_venv "$root/tests/requirements.txt"
 cd "$root"
+unset PYTHONDONTWRITEBYTECODE # or each of several hundred processes compiles the same sources
 
 if [[ ${1:-} =~ ^(services|long)$ ]]; then
     use_venv "$root/tests/requirements-services.txt"

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import peft
 import pytest
+import transformers
 
 from loratrain.launch.bench import speed
 
-from helpers import MEETING, ROOT, curve, launch, result, torchrun, words
+from helpers import MEETING, ROOT, SMOL, curve, launch, result, torchrun, words
 
 pytestmark = pytest.mark.slow
 
@@ -33,11 +34,8 @@ def test_a_wheel_and_a_git_url_train_with_the_required_dependencies_alone(tiny, 
         must("git", *git.split(), cwd=source)
     must(sys.executable, "-m", "venv", "venv")
     pip, commands = [tmp_path / "venv/bin/python", "-m", "pip"], tmp_path / "venv/bin"
-    must(
-        *pip,
-        "install",
-        next(line for line in (ROOT / "requirements.txt").read_text().split() if line.startswith("torch==")),
-    )
+    install = [*pip, "install", "--no-compile"]
+    must(*install, next(line for line in (ROOT / "requirements.txt").read_text().split() if line.startswith("torch==")))
 
     code = {
         f"loratrain/{path.relative_to(source)}"
@@ -47,13 +45,13 @@ def test_a_wheel_and_a_git_url_train_with_the_required_dependencies_alone(tiny, 
     must(*pip, "wheel", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == code
-    must(*pip, "install", wheel)
+    must(*install, wheel)
     assert "transformers" not in must(*pip, "freeze")
     must(commands / "loratrain", "train", "--model.name", llama, "--max-steps", 2, "--output-dir", "shipped")
     assert result("shipped")["status"] == "finished"
 
     must(*pip, "uninstall", "--yes", "loratrain")
-    must(*pip, "install", f"git+{source.as_uri()}")
+    must(*install, f"git+{source.as_uri()}")
     must(
         commands / "torchrun",
         "--nproc-per-node",
@@ -79,13 +77,20 @@ def test_local_sh_trains_on_two_ranks_from_another_folder(tiny):
 
 def test_smollm2_learns_the_example_under_fsdp():
     flags = ["--config", ROOT / "examples/orders.yaml", "--backend", "fsdp", "--max-steps", 12, "--output-dir", "run"]
-    done = torchrun(2, ROOT / "train.py", *flags)
+    done = torchrun(2, ROOT / "train.py", *flags, "--samples.max-tokens", 7)  # each token gathers the whole model
     assert done.returncode == 0, done.stdout[-4000:]
     before, after = curve("run", "val_loss")
     assert after < before / 10
-    assert json.loads(result("run")["samples"][-1]["answer"])["name"] == "Priya"
     model = peft.AutoPeftModelForCausalLM.from_pretrained(Path("run/adapter").resolve())
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+    sample, tokenizer = result("run")["samples"][-1], transformers.AutoTokenizer.from_pretrained(SMOL)
+    turns = [{"role": "system", "content": "Turn the message into a JSON order."}]
+    turns += [{"role": "user", "content": sample["prompt"]}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    answer = model.float().generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert json.loads(tokenizer.decode(answer, skip_special_tokens=True))["name"] == "Priya"
+    assert sample["answer"] == tokenizer.decode(answer[:7])
 
 
 def test_the_speed_benchmark_trains_the_same_thing_as_trl(llama, chats):
