@@ -13,6 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISI
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", COMET_ERROR_TRACKING_ENABLE="false")
 os.environ.update(COMET_AUTO_LOG_ENV_DETAILS="false", COMET_DISABLE_AUTO_LOGGING="1")
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("quick_exit"))
 
 # This checkout is the package under test, as in train.py, whatever else is installed.
 spec = importlib.util.spec_from_file_location("loratrain", Path(__file__).parents[1] / "__init__.py")

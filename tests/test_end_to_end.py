@@ -20,6 +20,12 @@ from helpers import MEETING, ROOT, SMOL, curve, launch, result, torchrun, words
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def ordinary_exit(monkeypatch):
+    """Without tests/quick_exit, so that a crash in Python's last moments shows under each backend."""
+    monkeypatch.delenv("PYTHONPATH")
+
+
 def must(*command, **options):
     done = launch(*command, **options)
     assert done.returncode == 0, done.stdout[-4000:]
