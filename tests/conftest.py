@@ -1,8 +1,10 @@
+import ast
 import gc
 import importlib.util
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,19 @@ import helpers  # noqa: E402
 import pipelines  # noqa: E402
 import services  # noqa: E402
 from fake_hub import Hub  # noqa: E402
+
+
+def one_at_a_time(parse, lock):
+    """Python 3.11's ast.parse fails if two threads are in it, as tyro and a test server's traceback can be."""
+
+    def locked(*arguments, **options):
+        with lock:
+            return parse(*arguments, **options)
+
+    return locked
+
+
+ast.parse = one_at_a_time(ast.parse, threading.RLock())
 
 
 def pytest_collection_finish():

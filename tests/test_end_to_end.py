@@ -46,7 +46,7 @@ def test_a_wheel_and_a_git_url_train_with_the_required_dependencies_alone(tiny, 
     code = {
         f"loratrain/{path.relative_to(source)}"
         for path in source.rglob("*.py")
-        if path.parent.name not in ("tests", "examples")
+        if path.relative_to(source).parts[0] not in ("tests", "examples")
     }
     must(*pip, "wheel", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
