@@ -195,11 +195,13 @@ class Speed:
     """How the same gradients are computed."""
 
     fused: bool = True
-    """Use the hand-written passes of fused.py, not their plain autograd references."""
+    """Use the hand-written passes of fused/, not their plain autograd references."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """auto takes, on a card, each of our Triton kernels that passes its check there. triton insists on all."""
     share_prefix: bool = True
     """Compute the tokens that open every row of a pass only once (at dropout 0)."""
-    attention: Literal["auto", "flash", "sdpa", "eager"] = "auto"
-    """auto is variable-length flash attention on cards that have it, and sdpa elsewhere."""
+    attention: Literal["auto", "flash", "tiled", "sdpa", "eager"] = "auto"
+    """auto is variable-length flash attention on cards that have it, sdpa on the others, and tiled on a CPU."""
     tf32: bool = False
     """With --precision fp32 on CUDA, multiply in TF32: much faster, with about 3 digits."""
     threads: int | None = limits(None, 1)
@@ -229,7 +231,7 @@ class Config:
     max_steps: int | None = limits(None, 1)
     """Train for exactly this many steps, over as many epochs as that takes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the base and the activations. Adapters and their moments stay fp32."""
+    """Of the base and the activations. Adapters and their moments stay fp32. auto is bf16 where the hardware has it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes CUDA where there is a card."""
     seed: int = limits(0, 0, 2**32)
@@ -320,6 +322,7 @@ class Config:
             "deepspeed.": self.backend != "deepspeed" and f"the backend is {self.backend}",
             "fsdp.shard_size": self.fsdp.strategy != "hybrid" and "the strategy is not hybrid",
             "speed.tf32": self.precision != "fp32" and "--precision is not fp32",
+            "speed.kernels": not self.speed.fused and "--speed.no-fused is given",
             "resume": self.fresh and "--fresh is given",
             "scratch.": self.model.name and "--model.name is not None",
             "quant.double": self.quant.type not in ("nf4", "fp4") and "the base is not in 4 bits",

@@ -39,11 +39,39 @@ class Documents:
     key_index: Tensor | None  # [sum(key_lengths)] the token that each key is; None if no document has context
     bounds: Tensor  # [documents + 1] running sums of the lengths, as flash attention takes them
     key_bounds: Tensor
+    apart: Documents | None = None  # if the first document is context to all the others: the same ones without that
 
     @classmethod
     def of(cls, lengths: list[int], key_lengths: list[int], key_index: Tensor | None = None) -> Documents:
-        bounds = (torch.from_numpy(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (lengths, key_lengths))
-        return cls(lengths, key_lengths, key_index, *bounds)
+        bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+        key_bounds = torch.from_numpy(np.cumsum([0, *key_lengths], dtype=np.int32))
+        return cls(lengths, key_lengths, key_index, bounds, key_bounds)
+
+    @classmethod
+    def seeing(cls, lengths: list[int], keys: list[np.ndarray]) -> Documents:
+        """From the tokens that each document's keys are."""
+        key_lengths = list(map(len, keys))
+        if key_lengths == lengths:
+            return cls.of(lengths, key_lengths)
+        documents = cls.of(lengths, key_lengths, _joined(keys))
+        if all(own[0] == 0 for own in keys):
+            documents.apart = cls.seeing(lengths, [keys[0], *(own[lengths[0] :] for own in keys[1:])])
+        return documents
+
+    @classmethod
+    def after_opening(cls, opening: int, lengths: list[int]) -> Documents:
+        """An opening of so many tokens, and documents that each see it."""
+        shared, ends = np.arange(opening), opening + np.cumsum(lengths)
+        keys = [np.concatenate([shared, np.arange(end - n, end)]) for n, end in zip(lengths, ends, strict=True)]
+        return cls.seeing([opening, *lengths], [shared, *keys])
+
+    def mostly_context(self) -> bool:
+        """Whether a copy of its context for each document would come to more than the batch's own tokens."""
+        return sum(self.key_lengths) > 2 * sum(self.lengths)
+
+    def to(self, device: torch.device) -> Documents:
+        moved: Documents = _moved(self, device)
+        return moved
 
     def split(self, q: Tensor, k: Tensor, v: Tensor, dim: int) -> list[tuple[Tensor, ...]]:
         return [q.split(self.lengths, dim), k.split(self.key_lengths, dim), v.split(self.key_lengths, dim)]
@@ -74,16 +102,21 @@ class Batch:
         return values.new_zeros(count, dtype=torch.float64).index_add(0, self.owners, values.double())
 
     def to(self, device: torch.device) -> Batch:
-        def move(value: Any) -> Any:
-            if isinstance(value, Batch | Documents):
-                return dataclasses.replace(value, **{name: move(item) for name, item in vars(value).items()})
-            if isinstance(value, Tensor) and device.type == "cuda":
-                with torch.cuda.device(device):  # the prefetch thread would otherwise pin through card 0
-                    return value.pin_memory().to(device, non_blocking=True)
-            return value.to(device) if isinstance(value, Tensor) else value
-
-        moved: Batch = move(self)
+        moved: Batch = _moved(self, device)
         return moved
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Batch | Documents):
+        return dataclasses.replace(value, **{name: _moved(item, device) for name, item in vars(value).items()})
+    if isinstance(value, Tensor) and device.type == "cuda":
+        with torch.cuda.device(device):  # the prefetch thread would otherwise pin through card 0
+            return value.pin_memory().to(device, non_blocking=True)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _joined(parts: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
 
 @dataclass
@@ -136,13 +169,11 @@ def pack(examples: Sequence[Example], share_prefix: bool = False, weight: float 
             scored.append(add(sequence, prompt, read[-1] + 1)[read])
             targets.append(sequence.tokens.take(read + 1, mode="clip"))
 
-    def join(parts: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
-
-    lengths, key_lengths = list(map(len, tokens)), list(map(len, keys))
-    documents = Documents.of(lengths, key_lengths, join(keys) if key_lengths != lengths else None)
-    owners = join([np.full(len(part), number) for number, part in enumerate(scored)])
-    return Batch(join(tokens), join(positions), documents, join(scored), join(targets), owners, examples, weight)
+    documents = Documents.seeing(list(map(len, tokens)), keys)
+    owners = _joined([np.full(len(part), number) for number, part in enumerate(scored)])
+    return Batch(
+        _joined(tokens), _joined(positions), documents, _joined(scored), _joined(targets), owners, examples, weight
+    )
 
 
 def deal(sizes: Sequence[int], costs: Sequence[float], room: int, world_size: int) -> list[list[list[int]]]:

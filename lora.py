@@ -7,7 +7,7 @@ where it is used. fused.project is the same with a hand-written backward.
 import contextlib
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,20 +18,15 @@ from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, suggestion
 from loratrain.config import Optim
+from loratrain.fused.products import linear as linear
+from loratrain.fused.products import product
+from loratrain.fused.quantised import dequantise as dequantise
+from loratrain.fused.quantised import quantise as quantise
+from loratrain.fused.quantised import quantised_product
 
 
 def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. For a few tokens, as in generation, MKL is faster with W first; for one, with a slice a core."""
-    if torch.compiler.is_compiling() or len(x) > 16 or x.device.type != "cpu":
-        return F.linear(x, weight, bias)
-    slices = math.gcd(len(weight), torch.get_num_threads()) if len(x) == 1 else 1
-    y = torch.bmm(weight.unflatten(0, (slices, -1)), x.T.expand(slices, -1, -1)).flatten(0, 1).T
-    y = y.clone(memory_format=torch.contiguous_format)  # no view: fused.project adds to it in place
-    return y if bias is None else y.add_(bias)
 
 
 class Linear(nn.Module):
@@ -55,6 +50,7 @@ class Linear(nn.Module):
         self.scale, self.dropout = 0.0, 0.0
         self.quant, self.double_quant, self.scale_count = "none", True, 0  # `settle` quantises
         self.compute_dtype: torch.dtype | None = None
+        self.triton = False  # our kernel dequantises, and not bitsandbytes
 
     def forward(self, x: Tensor) -> Tensor:
         # Autograd would keep a cast or dequantised W, whole and unsharded, for every layer.
@@ -100,22 +96,30 @@ class Linear(nn.Module):
     def scales(self) -> list[Tensor]:
         return [getattr(self, f"scales_{number}") for number in range(self.scale_count)]
 
+    def is_doubly_quantised(self) -> bool:
+        return self.scale_count > 1 if self.scale_count else self.double_quant
+
+    def kernels_wanted(self) -> set[str]:
+        return {"dequantise"} if self.quant in ("nf4", "fp4") else set()
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        self.triton = not self.kernels_wanted().isdisjoint(names)
+
     # The frozen half of fused.project. The weight is handed in: backward must use the one it saved.
 
-    def base_forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.quant == "none":
-            return linear(x, weight, self.bias)
-        y: Tensor = _product(
-            x, weight, self.scales(), self.quant, self.out_features, True, self.compute_dtype or x.dtype
-        )
+    def base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
+        is_dense = self.quant == "none"
+        y = product(x, weight.T, add_to) if is_dense else self._quantised_product(x, weight, True, add_to)
         return y if self.bias is None else y.add_(self.bias)
 
     def base_backward(self, grad: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor:
         if self.quant == "none":
-            return grad @ weight if add_to is None else add_to.addmm_(grad, weight)
-        dtype = self.compute_dtype or grad.dtype
-        grad_x: Tensor = _product(grad, weight, self.scales(), self.quant, self.in_features, False, dtype)
-        return grad_x if add_to is None else add_to.add_(grad_x)
+            return product(grad, weight, add_to)
+        return self._quantised_product(grad, weight, False, add_to)
+
+    def _quantised_product(self, x: Tensor, codes: Tensor, forward: bool, add_to: Tensor | None) -> Tensor:
+        width, dtype = self.out_features if forward else self.in_features, self.compute_dtype or x.dtype
+        return quantised_product(x, codes, self.scales(), self.quant, width, forward, dtype, self.triton, add_to)
 
 
 class Embedding(nn.Module):
@@ -144,56 +148,7 @@ class Embedding(nn.Module):
         return self.table(torch.float32)
 
 
-# --- Quantisation ----------------------------------------------------------------------------------
-# nf4 and fp4 have a scale for each 64 values; doubly quantised, those are in 8 bits, which makes 4.13 bits
-# a value in all. int8 has a scale for each row. All three are bitsandbytes' formats.
-
-
-def quantise(weight: Tensor, kind: str, double: bool, device: torch.device) -> tuple[Tensor, list[Tensor]]:
-    if kind == "int8":
-        values = weight.to(device, torch.float32)
-        peaks = values.abs().amax(1, keepdim=True).clamp_(min=1e-30)
-        return (values * (127 / peaks)).round_().to(torch.int8).flatten(), [peaks / 127]
-    import bitsandbytes.functional as bnb
-
-    # In slices, since the CPU kernel takes many times its input in memory.
-    slices = (part.to(device, torch.float32) for part in weight.reshape(-1).split(2**20))
-    parts = [bnb.quantize_4bit(part, blocksize=64, quant_type=kind) for part in slices]
-    codes, scales = torch.cat([codes.flatten() for codes, _ in parts]), torch.cat([state.absmax for _, state in parts])
-    if not double:
-        return codes, [scales]
-    offset = scales.mean()
-    scale_codes, state = bnb.quantize_blockwise(scales - offset, blocksize=256)
-    return codes, [scale_codes, state.absmax, state.code, offset]
-
-
-def dequantise(
-    codes: Tensor, scales: Sequence[Tensor], kind: str, shape: tuple[int, int], dtype: torch.dtype
-) -> Tensor:
-    if kind == "int8":
-        return codes.view(torch.int8).view(shape).to(dtype).mul_(scales[0])
-    import bitsandbytes.functional as bnb
-
-    absmax = scales[0]
-    if len(scales) > 1:
-        absmax = bnb.dequantize_blockwise(absmax, absmax=scales[1], code=scales[2], blocksize=256) + scales[3]
-    known = bnb.QuantState(absmax, torch.Size(shape), blocksize=64, quant_type=kind, dtype=dtype)
-    weight: Tensor = bnb.dequantize_4bit(codes.view(-1, 1), known)
-    return weight
-
-
-# An operator, so that torch.compile can't look inside and keep forward's dequantised W for backward.
-@torch.library.custom_op("loratrain::quantised_product", mutates_args=())
-def _product(
-    x: Tensor, codes: Tensor, scales: Sequence[Tensor], kind: str, width: int, forward: bool, dtype: torch.dtype
-) -> Tensor:
-    weight = dequantise(codes, scales, kind, (width, x.shape[-1]) if forward else (x.shape[-1], width), dtype)
-    return (x.to(dtype) @ (weight.T if forward else weight)).to(x.dtype)
-
-
-@_product.register_fake
-def _product_shape(x: Tensor, codes: Tensor, scales: Any, kind: str, width: int, forward: bool, dtype: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], width)
+# --- Loading ---------------------------------------------------------------------------------------
 
 
 def stored_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -18,6 +18,10 @@ from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, fused
 from loratrain.data import Batch, Documents
+from loratrain.fused.attention import Attend as Attend
+from loratrain.fused.attention import attend_packed, eager_attention, sdpa_attention
+from loratrain.fused.flash import FlashAttention
+from loratrain.fused.tiled import TiledAttention
 from loratrain.lora import Embedding, Linear, frozen, linear
 from loratrain.plugins import Run
 
@@ -94,70 +98,14 @@ class Architecture:
 
 
 # --- Attention -------------------------------------------------------------------------------------
-# Each kind is set up once for a batch, and then serves all layers:
-# q [T, heads, D], k and v [keys, kv_heads, D] -> [T, heads, D]. A document's queries are the last of its keys.
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def _for_each_head(q: Tensor, x: Tensor) -> Tensor:
-    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
-
-
-def _unseen(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
-    """-inf at the keys after a query, and at those before its window."""
-    hidden, context = like.new_full((queries, keys), -torch.inf), keys - queries
-    if not window:
-        return hidden.triu_(context + 1)
-    return hidden.triu(context + 1) + hidden.tril(context - window)
-
-
-def flash_attention(documents: Documents, window: int, like: Tensor) -> Attend:
-    """All documents in one kernel. CUDA only."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    layout = documents.bounds, documents.key_bounds, max(documents.lengths), max(documents.key_lengths)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        # torch 2.11's takes no grouped heads.
-        return varlen_attn(q, _for_each_head(q, k), _for_each_head(q, v), *layout, window_size=(window - 1, 0))
-
-    return attend
-
-
-def sdpa_attention(documents: Documents, window: int, like: Tensor) -> Attend:
-    """PyTorch's kernel, once for each document: one mask over the pack would cost the square of its length."""
-    # is_causal lines the queries up with the first keys, so a document with context needs a mask, as does a window.
-    sizes = zip(documents.lengths, documents.key_lengths, strict=True)
-    masks = [_unseen(n, keys, window, like) if keys > min(n, window or n) else None for n, keys in sizes]
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if q.is_cuda:  # the memory-efficient kernel takes no grouped heads
-            k, v = _for_each_head(q, k), _for_each_head(q, v)
-        outputs = []
-        for mask, *parts in zip(masks, *documents.split(q[None], k[None], v[None], dim=1), strict=True):
-            query, key, value = (part.transpose(1, 2) for part in parts)
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, enable_gqa=not q.is_cuda
-            )
-            outputs.append(output.transpose(1, 2))
-        return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).squeeze(0)
-
-    return attend
-
-
-def eager_attention(documents: Documents, window: int, like: Tensor) -> Attend:
-    """The plain formula, and the reference for the other two."""
-
-    def attend_one(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scores = torch.einsum("qhd,khd->hqk", q, _for_each_head(q, k)).float() * q.shape[-1] ** -0.5
-        weights = (scores + _unseen(len(q), len(k), window, scores)).softmax(-1).to(v.dtype)
-        return torch.einsum("hqk,khd->qhd", weights, _for_each_head(q, v))
-
-    return lambda q, k, v: torch.cat(list(map(attend_one, *documents.split(q, k, v, dim=0))))
-
-
-ATTENTION = {"flash": flash_attention, "sdpa": sdpa_attention, "eager": eager_attention}
+flash_attention = FlashAttention
+ATTENTION: dict[str, Callable[[Documents, int, Tensor], Attend]] = {
+    "flash": flash_attention,
+    "tiled": TiledAttention,
+    "sdpa": sdpa_attention,
+    "eager": eager_attention,
+}
 
 
 def choose_attention(run: Run) -> str:
@@ -166,7 +114,13 @@ def choose_attention(run: Run) -> str:
     has_flash = card_has_it and run.dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
     if wanted == "flash" and not has_flash:
         raise InputError("--speed.attention flash needs bf16 or fp16 on an Ampere or newer card. Use auto.")
-    return wanted if wanted != "auto" else "flash" if has_flash and not run.config.deterministic else "sdpa"
+    if wanted == "tiled" and run.device.type != "cpu":
+        raise InputError("--speed.attention tiled is for a CPU. Use auto.")
+    if wanted != "auto":
+        return wanted
+    if run.device.type == "cpu" and run.config.speed.fused:
+        return "tiled"
+    return "flash" if has_flash and not run.config.deterministic else "sdpa"
 
 
 class KeyValueCache:
@@ -203,7 +157,18 @@ class Norm(nn.Module):
         self.weight = frozen(torch.empty(size))
         self.bias = frozen(torch.empty(size)) if shape.norm == "layer" else None
         rms_norm = functools.partial(fused.rms_norm, plus_one=shape.norm == "rms_plus_one")
-        self.step = functools.partial(fused.layer_norm if shape.norm == "layer" else rms_norm, eps=shape.norm_eps)
+        self.torch_step = functools.partial(fused.layer_norm if shape.norm == "layer" else rms_norm, eps=shape.norm_eps)
+        self.triton_step = fused.TritonRmsNorm(shape.norm_eps, plus_one=shape.norm == "rms_plus_one")
+        self.step: fused.CheapStep = self.torch_step
+
+    def kernels_wanted(self) -> set[str]:
+        """The kernel gives its weight no gradient, and does not stand in for a step that a plugin has set."""
+        suits = self.bias is None and not self.weight.requires_grad and self.step is self.torch_step
+        return {"rms_norm"} if suits else set()
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        if not self.kernels_wanted().isdisjoint(names):
+            self.step = self.triton_step
 
     def inputs(self, x: Tensor) -> tuple[Tensor, ...]:
         return (x, self.weight) if self.bias is None else (x, self.weight, self.bias)
@@ -233,6 +198,23 @@ class Block(nn.Module):
         self.project: Callable[..., tuple[Tensor, ...]] = fused.project
         self.rotate = fused.rotate
         self.checkpointed = False
+        self.triton_rope = False
+
+    def is_built_in(self) -> bool:
+        return all(type(module) in (Block, Linear, Norm, nn.ModuleList, nn.Identity) for module in self.modules())
+
+    def kernels_wanted(self) -> set[str]:
+        """None in place of what a plugin has changed."""
+        names = {"rope"} if self.shape.rope and type(self) is Block else set()
+        if self.shape.mlp != "gelu" and self.activation is getattr(fused, self.shape.mlp):
+            names.add(self.shape.mlp)
+        return names
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        chosen = self.kernels_wanted().intersection(names)
+        self.triton_rope = "rope" in chosen
+        if self.shape.mlp in chosen:
+            self.activation = {"swiglu": fused.triton_swiglu, "geglu": fused.triton_geglu}[self.shape.mlp]
 
     def forward(self, x: Tensor, *rest: Any) -> Tensor:
         if self.checkpointed and torch.is_grad_enabled():
@@ -253,7 +235,11 @@ class Block(nn.Module):
         outputs = self.project(list(self.qkv), self.attention_norm.step, *self.attention_norm.inputs(x))
         heads = [output.unflatten(1, (-1, shape.head_size)) for output in outputs]
         q, k, v = heads[0].split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1) if len(heads) == 1 else heads
-        q, k = self.turned(self.q_norm(q), angles), self.turned(self.k_norm(k), angles)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if self.triton_rope and angles is not None:
+            q, k = fused.triton_rotate(q, k, *angles.unbind(1))
+        else:
+            q, k = self.turned(q, angles), self.turned(k, angles)
         return q if shape.score_gain == 1 else q * shape.score_gain, k, v
 
     def turned(self, x: Tensor, angles: Tensor | None) -> Tensor:
@@ -265,8 +251,15 @@ class Block(nn.Module):
         return torch.cat([self.rotate(x[..., :size], *angles.unbind(1)), x[..., size:]], dim=-1)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.attention_out_norm(self.project(list(self.attention_out), fused.identity, attended)[0])
-        widened = self.project(list(self.up), self.mlp_norm.step, *self.mlp_norm.inputs(x))
+        added = self.attention_out_norm(self.project(list(self.attention_out), fused.identity, attended)[0])
+        norm = self.mlp_norm
+        widened: Sequence[Tensor]
+        if self.project is fused.project and isinstance(norm.step, fused.TritonRmsNorm):
+            layers: list[Any] = list(self.up)
+            x, *widened = fused.add_and_project(layers, norm.step, x, added, norm.weight)
+        else:
+            x = x + added
+            widened = self.project(list(self.up), norm.step, *norm.inputs(x))
         widened = widened[0].chunk(2, dim=-1) if "up" in self.shape.joined else widened
         output: Tensor = x + self.mlp_out_norm(self.project(list(self.down), self.activation, *widened)[0])
         return output
@@ -278,12 +271,21 @@ HALVES: tuple[Callable[..., Any], ...] = (Block.before_attention, Block.after_at
 
 class Head(Embedding):
     fused = True
+    triton = False
+
+    def kernels_wanted(self) -> set[str]:
+        return set() if any(weight.requires_grad for weight in self.parameters()) else {"loss"}
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        self.triton = not self.kernels_wanted().isdisjoint(names)
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        weight = self.table(hidden.dtype)
         if targets is None:
-            return linear(hidden, weight).float()
-        return (fused.log_probs if self.fused else fused.log_probs_reference)(hidden, weight, targets)
+            return linear(hidden, self.table(hidden.dtype)).float()
+        if not self.fused:
+            return fused.log_probs_reference(hidden, self.table(hidden.dtype), targets)
+        is_frozen = self.rows is None and not self.weight.requires_grad  # then it is widened a slice at a time
+        return fused.log_probs(hidden, self.weight if is_frozen else self.table(hidden.dtype), targets, self.triton)
 
 
 class Score(nn.Module):
@@ -329,11 +331,16 @@ class Decoder(nn.Module):
             self.head.fused = fast
         for number, block in enumerate(self.blocks):
             assert isinstance(block, Block)
-            ours = all(type(module) in (Block, Linear, Norm, nn.ModuleList, nn.Identity) for module in block.modules())
             thawed = any(weight.requires_grad and ".lora_" not in name for name, weight in block.named_parameters())
-            block.project = fused.project if fast and ours and not thawed else fused.project_reference
+            block.project = fused.project if fast and block.is_built_in() and not thawed else fused.project_reference
             block.rotate = fused.rotate if fast else fused.rotate_reference
             block.checkpointed = number < checkpoint_layers  # the last layers free their activations first anyway
+
+    def is_built_in(self) -> bool:
+        """Whether no plugin has put a module of its own in."""
+        outside = (module for name, module in self.named_modules() if not name.startswith("blocks"))
+        plain = all(type(module) in (Decoder, Embedding, Norm, Head, Score) for module in outside)
+        return plain and all(isinstance(block, Block) and block.is_built_in() for block in self.blocks)
 
     def angles(self, batch: Batch, window: int) -> Tensor | None:
         """Cosines and sines: [T, 2, 1, D/2]."""
@@ -358,16 +365,14 @@ class Decoder(nn.Module):
             x = x * x.new_full((), self.shape.embedding_gain)  # rounded to the precision, as it was in training
         if self.position_embedding is not None:
             x = x + self.position_embedding(batch.positions).to(self.dtype)
-        windows, key_index = self.shape.windows or (0,) * len(self.blocks), batch.documents.key_index
+        windows = self.shape.windows or (0,) * len(self.blocks)
         angles = {window: self.angles(batch, window) for window in set(windows)}
         attention = {window: self.attention(batch.documents, window, x) for window in set(windows)}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if cache is not None:
                 return cache.attend(layer, batch, windows[layer], attention[windows[layer]], q, k, v)
-            if key_index is not None:
-                k, v = k.index_select(0, key_index), v.index_select(0, key_index)
-            return attention[windows[layer]](q, k, v)
+            return attend_packed(attention[windows[layer]], batch.documents, q, k, v)
 
         for layer, block in enumerate(self.blocks):
             # After the last attention, nothing reads a position that is not scored.

@@ -15,7 +15,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError, lora
+from loratrain import InputError, lora, tuning
 from loratrain.config import Config
 from loratrain.lora import Adapter, Embedding, Linear, frozen, match_targets
 from loratrain.model import Architecture, Decoder, Rope, Score
@@ -430,6 +430,7 @@ class Network:
             raise InputError(f"A plugin made {name} trainable, which no adapter would hold. Use --lora.full-modules.")
         fast = run.config.speed.fused
         self.model.configure(dtype=run.dtype, fast=fast, attention=attention, checkpoint_layers=run.checkpoint_layers)
+        tuning.use_kernels(self.model, run.kernels)
 
     def key(self, name: str) -> str:
         """What a trainable weight is called in checkpoints and adapters."""

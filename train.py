@@ -31,6 +31,10 @@ if not __package__:  # run as a file: this folder is the package, whatever its n
     _spec.loader.exec_module(sys.modules["loratrain"])
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it once
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")  # each size of pass adds its own, at 0.2 MB each
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")  # torch's own cache of the same
+if "PYTORCH_ALLOC_CONF" not in os.environ:  # no two passes are of one size, which would fragment a card's memory
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 import numpy as np
 import torch
@@ -38,9 +42,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import loratrain
-from loratrain import InputError, Preempted, RunError, checkpoint, data, lora, pretrained
+from loratrain import InputError, Preempted, RunError, checkpoint, data, lora, pretrained, tuning
 from loratrain.config import Config, parse
-from loratrain.model import choose_attention
+from loratrain.fused.projection import adapters_cast_once, forget_casts
+from loratrain.model import choose_attention as choose_attention
 from loratrain.plugins import STOP_STATUSES, Hooks, Run
 from loratrain.prepare.dataset import Rows, prepare
 from loratrain.prepare.origin import Origin
@@ -84,6 +89,7 @@ def join(config: Config, store: dist.Store) -> Run:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high" if config.speed.tf32 else "highest")
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for each new length
     elif local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default leaves cores idle
         torch.set_num_threads(max(1, loratrain.cores() // local_ranks))
     if config.speed.threads:
@@ -100,9 +106,7 @@ def join(config: Config, store: dist.Store) -> Run:
         dist.init_process_group(library, store=store, rank=rank, world_size=world_size, timeout=PATIENCE)
         atexit.register(time.sleep, 0.2)  # a gloo thread that frees its last tensor while Python exits aborts it
 
-    precision = config.precision
-    if precision == "auto":  # without hardware for it, bf16 is many times slower than fp32
-        precision = "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    precision = tuning.fastest_precision(device, world_size) if config.precision == "auto" else config.precision
     run = Run(config, config.folder(), rank, world_size, device, pretrained.DTYPES[precision], store)
     run.result["chosen"] = {"device": device.type, "precision": precision, "threads": torch.get_num_threads()}
     return run
@@ -143,6 +147,10 @@ class Backend:
     def __init__(self, run: Run) -> None:
         self.run = run
 
+    @property
+    def base_dtype(self) -> torch.dtype:
+        return self.run.base_dtype or self.run.dtype
+
     def wrap(self, model: Any) -> None:
         """Reads the mapped base into memory a block at a time, and shards each before the next is read."""
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
@@ -151,7 +159,7 @@ class Backend:
         self.optimizer = lora.adamw(self.run.config.optim, self.trainable, self.shapes)
 
     def place(self, model: Any) -> Any:
-        lora.settle(model.modules(), self.run.dtype, self.run.device, self.run.device)
+        lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
 
     def begin_pass(self, last: bool) -> None:
         """Before each training forward: gradients need to be exchanged only in a step's last pass."""
@@ -191,6 +199,7 @@ class Backend:
     def own_weights(self) -> list[Tensor]:
         """This rank's part of each trainable weight, where the next pass will read it."""
         self.reshard()
+        forget_casts()
         return [lora.local(getattr(weight, "ds_tensor", weight).data) for weight in self.trainable.values()]
 
     def moments(self, updates: int, loading: bool) -> contextlib.AbstractContextManager[None]:
@@ -235,10 +244,10 @@ class FSDP(Backend):
         # which quantised bytes don't survive. For this moment, Parameters start frozen.
         with mock.patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
             for block in self.blocks:
-                lora.settle(block.modules(), run.dtype, run.device, run.device)
+                lora.settle(block.modules(), self.base_dtype, run.device, run.device)
                 fully_shard(block, **options)
             fully_shard(model, **options)  # the embeddings straight from their file; only the shards are cast
-            model._apply(lambda x: x.to(lora.stored_dtype(x, run.dtype)) if isinstance(x, nn.Parameter) else x)
+            model._apply(lambda x: x.to(lora.stored_dtype(x, self.base_dtype)) if isinstance(x, nn.Parameter) else x)
         for block, following in itertools.pairwise(self.blocks):  # backward prefetches by itself
             block.set_modules_to_forward_prefetch([following])
 
@@ -289,17 +298,17 @@ class DeepSpeed(Backend):
         import deepspeed
 
         if self.stage < 3:
-            return lora.settle(model.modules(), self.run.dtype, self.run.device, self.run.device)
+            return lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
         partition = functools.partial(deepspeed.zero.Init, config_dict_or_path=self.settings, dtype=torch.float32)
         outside = set(model.parameters()) - {weight for block in model.blocks for weight in block.parameters()}
         for weight in [weight for weight in model.parameters() if weight in outside]:  # only their shards are cast
             weight.data = weight.data.to(self.run.device, copy=True)  # DeepSpeed writes to it
             partition(nn.ParameterList([weight]))
-            weight.ds_tensor.data = weight.ds_tensor.data.to(lora.stored_dtype(weight, self.run.dtype))
+            weight.ds_tensor.data = weight.ds_tensor.data.to(lora.stored_dtype(weight, self.base_dtype))
         for block in model.blocks:
-            lora.settle(block.modules(), self.run.dtype, self.run.device, self.run.device)
+            lora.settle(block.modules(), self.base_dtype, self.run.device, self.run.device)
             partition(block)
-        lora.settle(model.modules(), self.run.dtype, self.run.device, self.run.device)
+        lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
         deepspeed.utils.set_z3_leaf_modules(model, list(set(map(type, model.blocks))))  # gathered at once, as in FSDP
         # It lets a block go once the input's gradient is there: at once, if the input needs none.
         model.blocks[0].register_forward_pre_hook(lambda _, inputs: (inputs[0].requires_grad_(), *inputs[1:]))
@@ -366,11 +375,15 @@ BACKENDS = {"ddp": DDP, "fsdp": FSDP, "deepspeed": DeepSpeed}
 # --- The run ---------------------------------------------------------------------------------------
 
 
+def first_loss_scale(dtype: torch.dtype) -> float | None:
+    return 2.0**14 if dtype == torch.float16 else None
+
+
 class Trainer:
     def __init__(self, run: Run) -> None:
         self.run, self.config, self.task = run, run.config, run.config.objective
         self.hook = Hooks(run)
-        self.progress = checkpoint.Progress(2.0**14 if run.dtype == torch.float16 else None)
+        self.progress = checkpoint.Progress(first_loss_scale(run.dtype))
         self.folder = checkpoint.RunFolder(run)
         self.weights_were_set = False  # by a plugin, since the last validation
         run.end = self.end
@@ -432,19 +445,27 @@ class Trainer:
     def load(self, resumed: checkpoint.Checkpoint | None) -> None:
         """The base, its adapters, the backend around them, and the loader that feeds them."""
         run, config, shape = self.run, self.config, self.run.architecture
+        model, chosen = self.network.model, run.result["chosen"]
         run.state = resumed.state["plugins"] if resumed else {}
+        if resumed:
+            chosen["precision"] = tuning.precision_on_resume(run, resumed.state["result"]["chosen"]["precision"])
+            run.dtype = pretrained.DTYPES[chosen["precision"]]
+            self.progress.loss_scale = first_loss_scale(run.dtype)
         run.micro_tokens = 1024 if config.micro_tokens == "auto" else config.micro_tokens
         wanted = config.checkpoint_layers
         run.checkpoint_layers = 0 if wanted == "auto" else shape.layers if wanted == "all" else wanted
-        attention = choose_attention(run)
+        run.attention = tuning.proven_attention(run, model)
+        run.kernels = tuning.choose_kernels(run, model)
+        run.base_dtype = tuning.base_dtype(run, model)
         self.hook("on_plan")  # the memory plugin settles what is auto
-        chosen = run.result["chosen"]
-        chosen.update(attention=attention, micro_tokens=run.micro_tokens, checkpoint_layers=run.checkpoint_layers)
+        chosen.update(attention=run.attention, micro_tokens=run.micro_tokens, checkpoint_layers=run.checkpoint_layers)
+        chosen.update(kernels="triton" if run.kernels else "torch", triton_kernels=sorted(run.kernels))
         self.folder.begin(resumed)
 
         torch.manual_seed(config.seed)
-        self.network.make_ready(run, self.hook, attention)
-        self.backend.wrap(self.network.model)
+        self.network.make_ready(run, self.hook, run.attention)
+        run.base_dtype = tuning.base_dtype(run, model)  # again, since a plugin may have changed the model
+        self.backend.wrap(model)
         run.model, run.own_weights = self.backend.model, self.backend.own_weights
         run.get_weights, run.set_weights = functools.partial(self.backend.get, slot="weight"), self.set_weights
         run.loader = data.Loader.of(run, run.dataset.encoder.max_length)
@@ -457,6 +478,7 @@ class Trainer:
 
     def set_weights(self, weights: dict[str, Tensor]) -> None:
         self.backend.reshard()
+        forget_casts()
         for name, values in weights.items():
             self.backend.set(name, "weight", values)
         self.saver.saved_step, self.weights_were_set = -1, True
@@ -505,14 +527,15 @@ class Trainer:
         units = sum(map(self.task.units, step.examples))
         sums: dict[str, Tensor] = {}
         run.model.train()
-        for number, batch in enumerate(step.passes):
-            if self.vote():
-                return None
-            dropout_seed = np.random.SeedSequence([self.config.seed, run.step, run.rank, number])
-            torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-            backend.begin_pass(last=number == len(step.passes) - 1)
-            loss = forward(run, batch, sums)
-            backend.backward(loss / units, self.progress.loss_scale or 1.0)
+        with adapters_cast_once():
+            for number, batch in enumerate(step.passes):
+                if self.vote():
+                    return None
+                dropout_seed = np.random.SeedSequence([self.config.seed, run.step, run.rank, number])
+                torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
+                backend.begin_pass(last=number == len(step.passes) - 1)
+                loss = forward(run, batch, sums)
+                backend.backward(loss / units, self.progress.loss_scale or 1.0)
 
         rate = self.config.optim.rate(run.step, run.total_steps)
         for group in backend.optimizer.param_groups:

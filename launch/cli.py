@@ -28,6 +28,7 @@ COMMANDS = {
     "lighthouse": ("loratrain.launch.lighthouse", "the server at which DiLoCo replicas meet"),
     "plugins": ("loratrain.launch.plugins", "list the plugins and tasks"),
     "bench speed": ("loratrain.launch.bench.speed", "measure speed and memory against TRL + PEFT"),
+    "bench trace": ("loratrain.launch.bench.trace", "estimate a pass on a card, from a config.json alone"),
     "bench scaling": ("loratrain.launch.bench.scaling", "plot speed against the number of ranks"),
     "bench data": ("loratrain.launch.bench.data", "measure data preparation against TRL's, and at scale"),
     "bench save": ("loratrain.launch.bench.save", "measure how long a checkpoint holds up training"),

@@ -60,6 +60,9 @@ class Run:
     micro_tokens: int = field(init=False)  # on_plan may set this and the next
     checkpoint_layers: int = field(init=False)
     reserved: dict[str, int] = field(default_factory=dict)  # bytes that a task needs besides, by what would save them
+    attention: str = "sdpa"  # the kind that --speed.attention came to
+    kernels: frozenset[str] = frozenset()  # the Triton kernels that passed their checks; on_plan may take some out
+    base_dtype: torch.dtype | None = None  # what frozen weights are kept in, if not in `dtype`
     # on_optimizer
     model: torch.nn.Module = field(init=False)  # wrapped: all ranks must call it, equally often
     loader: Loader = field(init=False)  # deals examples to the ranks, and packs them

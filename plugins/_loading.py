@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from loratrain import lora, pretrained
+from loratrain import lora, pretrained, tuning
 from loratrain.config import parse
 from loratrain.data import Loader
-from loratrain.model import choose_attention
 from loratrain.plugins import Hooks, Run
 from loratrain.prepare.examples import Example
 from loratrain.prepare.origin import Origin
@@ -17,7 +16,9 @@ def load(run: Run) -> None:
     """Sets `run.model` and `run.loader`."""
     config, network = run.config, pretrained.assemble(run, Hooks(run), training=False)
     run.architecture, fast = network.shape, config.speed.fused
-    network.model.configure(dtype=run.dtype, fast=fast, attention=choose_attention(run), checkpoint_layers=0)
+    run.attention, run.kernels = tuning.proven_attention(run, network.model), tuning.choose_kernels(run, network.model)
+    network.model.configure(dtype=run.dtype, fast=fast, attention=run.attention, checkpoint_layers=0)
+    tuning.use_kernels(network.model, run.kernels)
     lora.settle(network.model.modules(), run.dtype, run.device, run.device)
     run.model = network.model.eval()
     run.micro_tokens = 2048 if config.micro_tokens == "auto" else config.micro_tokens

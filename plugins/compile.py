@@ -1,7 +1,8 @@
 """Runs each block through torch.compile, where the run is long enough to repay it.
 
 Attention stays outside. The two halves around it see only the number of tokens, never how rows
-are packed, so one compilation of each serves every block and every batch.
+are packed, so one compilation of each serves every block and every batch. It fuses what our Triton
+kernels fuse, so auto leaves a run that has those alone.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ from loratrain.plugins import Plugin, Run
 if TYPE_CHECKING:
     import torch
 
-# The work of one rank from which compiling pays: some twenty minutes of two cores, two minutes of a card.
-WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 1e16}
+# The work of one rank from which compiling repays the minute that it takes. A CPU gains some 6%: twenty minutes of two
+# cores. A card without our kernels can gain the fifth of a pass that `bench trace` gives them: five minutes of an H100.
+WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 1e17}
+KERNELS_IN_BLOCKS = {"rms_norm", "rope", "swiglu", "geglu"}  # the compiler writes its own in their place
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Compile(Plugin):
     """Fuses the element-wise work between matrix products."""
 
     mode: Literal["auto", "on", "off"] = "auto"
-    """auto compiles if there is a compiler and the run is long, and falls back if compiling fails."""
+    """auto compiles a long run that lacks our kernels, if there is a compiler, and falls back if that fails."""
     backend: str = "inductor"
     """The torch.compile backend."""
 
@@ -39,10 +42,12 @@ class Compile(Plugin):
         rows = run.dataset.train
         flops = run.architecture.flops(int(rows.lengths().mean()), 0) * min(run.config.batch_size, len(rows))
         long_enough = flops * run.total_steps / run.world_size > WORTHWHILE_FLOPS[run.device.type]
-        worthwhile = (
-            long_enough and not missing and not run.config.deterministic and run.architecture.family != "transformers"
-        )
+        suits = not (missing or run.config.deterministic or run.architecture.family == "transformers")
+        worthwhile = long_enough and suits and not run.kernels & KERNELS_IN_BLOCKS
         run.result["chosen"]["compile"] = self.mode == "on" or (self.mode == "auto" and worthwhile)
+        if self.mode == "on" and (replaced := run.kernels & KERNELS_IN_BLOCKS):
+            run.log(f"notice: --compile.mode on takes the place of these kernels: {', '.join(sorted(replaced))}.")
+            run.kernels -= replaced
 
     def on_model(self, run: Run, model: torch.nn.Module) -> None:
         if run.result["chosen"]["compile"]:

@@ -22,6 +22,8 @@ class Memory(Plugin):
     limit_gb: float | None = limits(None, 1e-3)
     """What each rank may use, in GB. Default: its share of what is free, on the card if there is one."""
 
+    all_ranks = True
+
     def on_plan(self, run: Run) -> None:
         import torch
         import torch.distributed as dist
@@ -59,6 +61,11 @@ class Memory(Plugin):
             f"layers checkpointed, about {need.peak(*fitting[0]) / GB:.2f} GB of {limit / GB:.2f} on each rank."
         )
 
+    def on_stop(self, run: Run, status: str) -> None:
+        # The last save and the export allocate in other threads, which can't reuse what training has freed.
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)
+
 
 def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
     """Pairs of pass size and checkpointed layers, fastest first. What the user has set stays."""
@@ -66,7 +73,7 @@ def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
     if run.device.type == "cuda":  # narrow models need more tokens to keep a card busy between launches
         full_speed, smallest = min(16384, max(4096, 2**24 // run.architecture.width // 1024 * 1024)), 1024
     else:  # a sharded base is gathered in every pass, so those runs want longer ones
-        full_speed, smallest = 2048 if run.base_shards > 1 else 1024, 256
+        full_speed, smallest = 2048 if run.base_shards > 1 else 512, 256
     full_speed = max(full_speed, 4 * prefix)  # so is a shared prefix
     sizes = [size for halvings in range(16) if (size := full_speed >> halvings) >= smallest]
     sizes = sizes if config.micro_tokens == "auto" else [run.micro_tokens]
@@ -75,51 +82,114 @@ def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
     return [(size, layers[0]) for size in sizes] + [(sizes[-1], count) for count in layers[1:]]
 
 
-class Estimate:
-    """One rank's peak in bytes: resident memory on a CPU, allocated memory on a card."""
+class Footprint:
+    """The bytes of one rank's tensors, by the size of a pass. It needs no data."""
+
+    def __init__(self, run: Run) -> None:
+        config, shape = run.config, run.architecture
+        self.layers, self.value = shape.layers, run.dtype.itemsize
+        self.thawed = not config.lora.r and not config.model.adapter
+        self.unfused = not config.speed.fused or shape.family == "transformers"
+        self.weights = self._weights(run)
+        self.kept = self._kept(run)
+        self.kept_if_checkpointed = shape.width * self.value
+
+        # Three parts of a pass take room for a moment, each at another time: an MLP, attention, and the loss.
+        arrays = 4 if shape.mlp in run.kernels else 5
+        self.working = (arrays * shape.mlp_width + 3 * shape.width) * self.value
+        self.converted = shape.mlp_width * shape.width * self.value  # a dequantised or widened weight
+        query, key = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        self.attention_working = 4 * query + (3 * query + 2 * shape.width) * self.value
+        self.copied_key = (4 * key + 2 * query) * self.value  # k, v and their gradients, and those for each head
+        if run.attention in ("sdpa", "eager"):
+            self.copied_key += 2 * query * self.value
+        self.shares_keys = run.attention == "tiled" or (run.attention == "flash" and not any(shape.windows))
+        self.kept_key = 2 * query * self.value if run.attention in ("sdpa", "eager") else 0
+        self.loss_working = 14 * shape.width + (12 * shape.vocabulary if self.unfused else 0)
+        self.logits = fused_logits_bytes(run)
+        self.fixed = sum(run.reserved.values())
+
+    def _weights(self, run: Run) -> float:
+        config, shape = run.config, run.architecture
+        stored = 4 if self.thawed else (run.base_dtype or run.dtype).itemsize
+        per_weight = {"none": stored, "int8": 1}.get(config.quant.type, 0.5)
+        block = shape.block_weights() * per_weight
+        positions = shape.max_positions if shape.family == "gpt2" else 0
+        tables = shape.width * (shape.vocabulary * (1 if shape.tied else 2) + positions) * stored
+        scales = 0.0
+        if config.quant.type in ("nf4", "fp4"):
+            scales = shape.layers * shape.block_weights() / (64 if config.quant.double else 16)
+        base = tables + shape.layers * block
+
+        # A trained value has a gradient and two moments. An adapter's is not part of the base, and has a cast copy.
+        moments = 2 if config.optim.type == "adamw8bit" else 8
+        adapters = run.adapter_weights * (4 + moments + (0 if self.thawed else 4))
+        casts = 0 if self.thawed else 2 * run.adapter_weights
+        offloaded = config.backend == "fsdp" and config.fsdp.cpu_offload and run.device.type == "cuda"
+        if run.base_shards == 1 and not offloaded:
+            return base + scales + adapters + casts
+        gathered = shape.layers if config.backend == "fsdp" and config.fsdp.strategy == "grad_op" else 2
+        own = 0 if offloaded else (base + adapters) / run.base_shards
+        return own + scales + casts + 2 * tables + gathered * block
+
+    def _kept(self, run: Run) -> int:
+        """What backward keeps of one token in one layer: see fused.project."""
+        shape, flags, linears = run.architecture, run.config.lora, run.architecture.linears()
+        qkv, attended = sum(linears["qkv"][1]), linears["attention_out"][0]
+        inputs = sum(size * len(outputs) for size, outputs in linears.values())
+        values = 2 * shape.width + qkv + attended + sum(linears["up"][1]) + 7 * flags.r
+        if run.attention in ("sdpa", "eager"):  # its output by document, and joined
+            values += attended
+        if self.thawed or self.unfused:  # autograd keeps each layer's input
+            values += inputs
+        normed = 2 * shape.width if shape.output_norms else 0
+        if shape.qk_norm:
+            normed += (shape.heads + shape.kv_heads) * shape.head_size
+        per_normed = self.value if "rms_norm" in run.kernels else self.value + 4
+        return values * self.value + normed * per_normed + 4 * shape.heads + (inputs if flags.dropout else 0)
+
+    def pass_peak(self, tokens: float, keys: float, checkpointed: int) -> float:
+        """`keys` counts a shared context once for each document that sees it."""
+        kept, copied = tokens * self.kept, keys
+        if keys <= 2 * tokens:
+            kept += keys * self.kept_key
+        elif self.shares_keys:
+            copied = 2 * tokens  # a pair's prompt is still copied
+        checkpointed = min(checkpointed, self.layers)
+        kept = kept * max(1, self.layers - checkpointed) + tokens * self.kept_if_checkpointed * checkpointed
+        working = max(
+            tokens * self.working + self.converted,
+            tokens * self.attention_working + copied * self.copied_key,
+            tokens * self.loss_working + self.logits,
+        )
+        return self.weights + self.fixed + kept + working
+
+
+def fused_logits_bytes(run: Run) -> int:
+    from loratrain import fused
+
+    value = run.dtype.itemsize
+    return fused.LOGITS_AT_A_TIME[run.device.type] * (value if "loss" in run.kernels else 2 * value + 4)
+
+
+class Estimate(Footprint):
+    """One rank's peak in bytes on the run's own data: resident memory on a CPU, allocated memory on a card."""
 
     def __init__(self, run: Run, in_use: int) -> None:
-        from loratrain import data, fused
+        from loratrain import data
 
+        super().__init__(run)
         config, shape, rows = run.config, run.architecture, run.dataset.train
-        self.layers, value = shape.layers, run.dtype.itemsize
         self.runtime = in_use + (0.3 if run.device.type == "cuda" else 0.2) * GB  # what is yet to be imported
-
-        thawed = not config.lora.r and not config.model.adapter
-        plain = thawed or not config.speed.fused or shape.family == "transformers"  # autograd keeps more
-        per_weight = {"none": 4 if thawed else value, "int8": 1}.get(config.quant.type, 0.5)
-        block = shape.block_weights() * per_weight
-        tables = shape.width * (shape.vocabulary * (2 - shape.tied) + shape.max_positions * (shape.family == "gpt2"))
-        tables *= 4 if thawed else value
-        scales = shape.layers * shape.block_weights() / (64 if config.quant.double else 16) * (per_weight == 0.5)
-        base = tables + shape.layers * block
-        # A trained value has a gradient and two moments; an adapter's is not part of the base.
-        adapters = run.adapter_weights * (4 * (not thawed) + 4 + (2 if config.optim.type == "adamw8bit" else 8))
-        self.weights = base + scales + adapters
-        offloaded = config.backend == "fsdp" and config.fsdp.cpu_offload and run.device.type == "cuda"
-        if run.base_shards > 1 or offloaded:
-            gathered = shape.layers if config.backend == "fsdp" and config.fsdp.strategy == "grad_op" else 2
-            own = 0 if offloaded else (base + adapters) / run.base_shards
-            self.weights = own + scales + 2 * tables + gathered * block
-
-        # What backward keeps of one token in one layer: see fused.project.
-        linears = shape.linears()
-        kept = 2 * shape.width + sum(linears["qkv"][1]) + 2 * linears["attention_out"][0] + sum(linears["up"][1])
-        inputs = sum(size * len(outputs) for size, outputs in linears.values())
-        self.kept = kept * value + 8 * config.lora.r * 3 + inputs * bool(config.lora.dropout) + inputs * value * plain
-        self.kept += 4 * (2 * shape.width * shape.output_norms + sum(linears["qkv"][1]) * shape.qk_norm)
-        self.kept_if_checkpointed = shape.width * value
-        all_logits = not config.speed.fused or shape.family == "transformers"
-        self.working = (6 * shape.mlp_width + 8 * shape.width) * value + 12 * shape.vocabulary * all_logits
-        self.fixed = 12 * fused.LOGITS_AT_A_TIME[run.device.type] + shape.mlp_width * shape.width * value
-
-        self.fixed += sum(run.reserved.values())
-        if thawed or config.lora.full_modules or run.origin.tokenizer.trained_ids:  # the head's gradient, by lots
+        if self.thawed or config.lora.full_modules or run.origin.tokenizer.trained_ids:  # the head's gradient, by lots
             self.fixed += shape.vocabulary * (12 * 256 + 8 * shape.width)
 
         sample = [rows[number] for number in range(0, len(rows), max(1, len(rows) // 64))]
         self.prefix = data.shared_prefix(data.sequences_of(sample)) if config.shares_prefix else 0
         copies, added = config.objective.growth
+        documents = data.pack(sample, config.shares_prefix).documents
+        beyond_prefix = len(sample) * added - self.prefix
+        self.keys_per_token = (sum(documents.key_lengths) + beyond_prefix) / (sum(documents.lengths) + beyond_prefix)
         lengths = rows.lengths() + added
         self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())
         rows_each = -(-min(config.batch_size, len(rows)) * copies // run.world_size)
@@ -127,10 +197,8 @@ class Estimate:
 
     def peak(self, micro_tokens: int, checkpointed: int) -> float:
         tokens = max(self.longest, min(micro_tokens, self.step_tokens))
-        kept = self.kept * max(1, self.layers - checkpointed) + self.kept_if_checkpointed * min(
-            checkpointed, self.layers
-        )
-        return float(self.runtime + self.weights + self.fixed + tokens * (kept + self.working))
+        keys = self.prefix + self.keys_per_token * (tokens - self.prefix)
+        return float(self.runtime + self.pass_peak(tokens, keys, checkpointed))
 
 
 def remedies(run: Run) -> list[str]:

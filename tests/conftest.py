@@ -11,6 +11,8 @@ import pytest
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # hides a CPU's bf16, so that --precision auto is fp32 on any machine
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which torch may do at any time
 # Each of these clients would otherwise report home, or ask a cloud's metadata address.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", COMET_ERROR_TRACKING_ENABLE="false")
@@ -48,6 +50,10 @@ ast.parse = one_at_a_time(ast.parse, threading.RLock())
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage walks through all of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report all their objects as leaked
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -151,6 +151,33 @@ def our_model(name, adapter=None, nf4=False, dropout=0.0, dtype=torch.float32, f
     return model
 
 
+def gradients(model, batch):
+    torch.manual_seed(0)
+    scores = model.train()(batch)
+    (scores * torch.linspace(0.5, 1.5, len(scores))).sum().backward()
+    return {"scores": scores.detach()} | {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert (actual[name] - expected[name]).norm() <= tolerance * expected[name].norm(), name
+        assert expected[name].norm() > 0, name
+
+
+def kept_bytes(model, batch):
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model.train()(batch)
+    return sum(size for address, size in kept.items() if address not in weights)
+
+
 def command(capsys, *arguments):
     """Runs a loratrain command in this process, and returns what it printed."""
     capsys.readouterr()

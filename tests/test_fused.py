@@ -6,23 +6,9 @@ import torch
 from loratrain import data, fused
 from loratrain.plugins.compile import compile_blocks
 
-from helpers import our_model, random_examples, save_adapter
+from helpers import assert_close, gradients, kept_bytes, our_model, random_examples, save_adapter
 
 REFERENCE = {"fast": False, "attention": "eager"}
-
-
-def gradients(model, batch):
-    torch.manual_seed(0)
-    scores = model.train()(batch)
-    (scores * torch.linspace(0.5, 1.5, len(scores))).sum().backward()
-    return {"scores": scores.detach()} | {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
-
-
-def assert_close(actual, expected, tolerance=1e-4):
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        assert (actual[name] - expected[name]).norm() <= tolerance * expected[name].norm(), name
-        assert expected[name].norm() > 0, name
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-biased", "gpt2"])
@@ -82,19 +68,6 @@ def test_a_confident_token_keeps_its_loss_and_slope_in_bf16():
         torch.autograd.grad(expected.sum(), exact)[0],
     )
     assert ((slopes - expected_slopes).norm(dim=1) < 0.1 * expected_slopes.norm(dim=1)).all()
-
-
-def kept_bytes(model, batch):
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    kept = {}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model.train()(batch)
-    return sum(size for address, size in kept.items() if address not in weights)
 
 
 def test_backward_keeps_little_and_never_a_dequantised_weight(llama, tmp_path):

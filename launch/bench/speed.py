@@ -16,12 +16,14 @@ import tyro
 from loratrain import InputError
 from loratrain.config import DEFAULT_MODEL, Optim, parse
 from loratrain.launch.bench.measure import HERE, Measurement, measurement, run_loratrain, run_process
-from loratrain.launch.bench.workloads import long_rows, pairs, rows_under_one_prompt, write_rows
+from loratrain.launch.bench.workloads import long_rows, pairs, rows_under_one_prompt, short_rows, write_rows
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.examples import Example
 
 # loratrain tunes the allocator for itself, so the peer may too: freed memory is kept, in huge pages.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "THP_MEM_ALLOC_ENABLE": "1"}
+
+WORKLOADS = {"long-text": long_rows, "short-rows": short_rows, "shared-prompt": rows_under_one_prompt, "dpo": pairs}
 
 
 @dataclass
@@ -39,6 +41,7 @@ PEERS = {
     "padded-2-malloc": Peer(2, keep_memory=True),
     "flat-2-malloc": Peer(2, padding_free=True, keep_memory=True),
     "flat-4-malloc": Peer(4, padding_free=True, keep_memory=True),
+    "flat-16-malloc": Peer(16, padding_free=True, keep_memory=True),
     "checkpointed": Peer(1, checkpointing=True),
     "precomputed-malloc": Peer(1, keep_memory=True, precompute=True),
 }
@@ -52,9 +55,11 @@ class Speed:
     """A file to train on."""
     model: str = DEFAULT_MODEL
     """A Hub id or a folder."""
-    workload: Literal["file", "long-text", "shared-prompt", "dpo"] = "file"
-    """The file's rows; 2,048-token rows of its text; short rows under a 300-token system prompt of its text; or DPO
-    on its prompts, each with its own response chosen and the next row's rejected."""
+    workload: Literal["file", "long-text", "short-rows", "shared-prompt", "dpo"] = "file"
+    """The file's rows; its text in rows of 2,048 tokens, or of 8 to 32; short rows under a 300-token system prompt of
+    its text; or DPO on its prompts, each with its own response chosen and the next row's rejected."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of both trainers. auto is what loratrain chooses here."""
     steps: int = 4
     """Optimizer steps in a run, over the file's first rows."""
     batch_size: int = 8
@@ -63,8 +68,8 @@ class Speed:
     """Alternating runs of each trainer. Medians are reported."""
     peers: tuple[str, ...] = tuple(PEERS)
     """TRL settings, each tried for two steps. The number is the micro-batch; flat is padding_free."""
-    also: tuple[str, ...] = ()
-    """Further contestants in each round: nf4 (loratrain with an NF4 base), or TRL settings."""
+    also: tuple[str, ...] = ("single",)
+    """Further contestants in each round: nf4 (loratrain with an NF4 base), or TRL settings. single is the leanest."""
     json: bool = False
     """Print the figures as one JSON object."""
 
@@ -75,8 +80,9 @@ class Contest:
         rows = bench.steps * bench.batch_size
         self.flags = ["--model.name", bench.model, "--data.path", bench.data, "--data.max-samples", str(rows)]
         self.flags += ["--data.no-shuffle", "--split.val", "0", "--optim.schedule", "constant", "--optim.warmup", "0"]
+        self.flags += ["--precision", bench.precision]
         if bench.workload != "file":
-            make = {"long-text": long_rows, "shared-prompt": rows_under_one_prompt, "dpo": pairs}[bench.workload]
+            make = WORKLOADS[bench.workload]
             self.flags += ["--data.path", write_rows(scratch / "rows.jsonl", make(prepare(parse(self.flags)), rows))]
         self.flags += ["--task", "dpo", "--data.chat-template", "none"] * (bench.workload == "dpo")
         self.examples = list(prepare(parse(self.flags)).train)
@@ -87,6 +93,7 @@ class Contest:
         # A step at rate 0 writes the adapter that all start from, and brings the model into the disk cache.
         run_loratrain([*self.flags, "--max-steps", 1, "--batch-size", 1, "--optim.lr", 0], scratch / "start")
         self.adapter = str(scratch / "start" / "adapter")
+        self.precision = json.loads((scratch / "start" / "result.json").read_text())["chosen"]["precision"]
 
     def ours(self, *flags: str) -> Measurement:
         self.runs += 1
@@ -97,8 +104,9 @@ class Contest:
         examples = self.examples[: steps * self.bench.batch_size]
         rows = list(map(for_trl, examples))
         job = {"model": self.bench.model, "adapter": self.adapter, "rows": rows, "steps": steps, "lr": Optim.lr}
+        job |= {"batch_size": self.bench.batch_size, "precision": self.precision}
         file = self.scratch / "job.json"
-        file.write_text(json.dumps(job | {"batch_size": self.bench.batch_size} | dataclasses.asdict(peer)))
+        file.write_text(json.dumps(job | dataclasses.asdict(peer)))
         launched, peak = run_process([HERE / "trl_peer.py", file], KEEP_MEMORY if peer.keep_memory else {})
         result = json.loads(file.with_suffix(".result").read_text())
         return measurement(result, launched, peak, sum(len(row.tokens) for row in examples))
@@ -155,6 +163,7 @@ def compare(bench: Speed) -> dict[str, Any]:
     return {
         "medians": {name: dataclasses.asdict(run) for name, run in medians.items()},
         "fastest_peer": peer,
+        "precision": contest.precision,
         "tokens": sum(len(row.tokens) for row in contest.examples),
         "pairs": len(contest.examples) * (bench.workload == "dpo"),
         "loss_difference": max(abs(a - b) / abs(b) for a, b in zip(ours.losses, theirs.losses, strict=True)),
@@ -180,7 +189,7 @@ def table(figures: dict[str, Any]) -> str:
     if figures["pairs"]:
         speeds = (medians[name]["tokens_per_s"] for name in ("loratrain", figures["fastest_peer"]))
         share = " against ".join(f"{x * figures['pairs'] / figures['tokens']:.3f}" for x in speeds) + " pairs a second"
-    lines.append(f"{figures['tokens']:,} tokens a run; {share}.")
+    lines.append(f"{figures['tokens']:,} tokens a run, in {figures['precision']}; {share}.")
     lines.append(f"Its losses and the fastest peer's differ by at most {figures['loss_difference']:.1e}, relative.")
     return "\n".join(lines)
 

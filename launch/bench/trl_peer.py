@@ -42,10 +42,8 @@ class PreparedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
 def main(job_file: Path) -> None:
     job = json.loads(job_file.read_text())
     cuda = torch.cuda.is_available()
-    bf16 = cuda and torch.cuda.is_bf16_supported(False)
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        job["model"], dtype=torch.bfloat16 if bf16 else torch.float32
-    )
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job.get("precision", "fp32")]
+    base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
     for module in base.modules():  # loratrain applies none of the base's own dropout
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -67,7 +65,8 @@ def main(job_file: Path) -> None:
         lr_scheduler_type="constant",
         train_sampling_strategy="sequential",
         max_length=None,
-        bf16=bf16,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         use_cpu=not cuda,
         dataloader_pin_memory=cuda,
         logging_steps=1,

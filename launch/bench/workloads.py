@@ -32,6 +32,12 @@ def rows_under_one_prompt(source: Dataset, count: int) -> list[Row]:
     return [{"messages": [system, *json.loads(line)["messages"][1:]]} for line in orders]
 
 
+def short_rows(source: Dataset, count: int) -> list[Row]:
+    """Plain text in rows of 8 to 32 tokens, as a classifier's are."""
+    texts = [_texts(source, length) for length in (8, 13, 19, 32)]
+    return [{"text": next(pieces)} for pieces in itertools.islice(itertools.cycle(texts), count)]
+
+
 def pairs(source: Dataset, count: int) -> list[Row]:
     """Each row's own text up to its response, with that chosen and the next row's rejected."""
     rows, decode = list(itertools.islice(source.train, count)), source.encoder.tokenizer.decode

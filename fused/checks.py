@@ -1,0 +1,158 @@
+"""Each kernel against its reference, at a run's own shapes and on its own device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loratrain import fused
+from loratrain.data import Documents
+from loratrain.fused import attention, flash, loss, quantised
+
+TOKENS = 37  # no multiple of any tile
+# The worst row's relative error. A kernel that rounds only its result stays far below these.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class Disagreement(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Shapes:
+    device: torch.device
+    dtype: torch.dtype
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    norm_sizes: tuple[int, ...]
+    norm_eps: float
+    norm_plus_one: bool
+    four_bits: tuple[tuple[str, bool], ...]  # each kind that the base has, and whether it is doubly quantised
+
+    def random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        """From a generator of their own, so that a check leaves the run's random numbers alone."""
+        generator = torch.Generator(self.device).manual_seed(len(shapes))
+        return [torch.randn(shape, generator=generator, device=self.device, dtype=self.dtype) for shape in shapes]
+
+
+def _assert_close(found: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
+    found, expected = (x.detach().float().reshape(len(x), -1) for x in (found, expected))
+    sizes = expected.norm(dim=1)
+    error = float(((found - expected).norm(dim=1) / (sizes + sizes.mean())).max())
+    if not error <= tolerance:  # so that NaN fails
+        raise Disagreement(f"its {what} is off by {error:.1e}, and {tolerance:.0e} is allowed")
+
+
+def _compare(shapes: Shapes, fast: Callable[..., Any], reference: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+    """Outputs and gradients. Both functions return a sequence of tensors, and the reference gets fp32."""
+    results = []
+    for function, dtype in ((fast, shapes.dtype), (reference, torch.float32)):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            outputs = function(*leaves)
+            upstream = [x.flip(0) for x in shapes.random(*(output.shape for output in outputs))]
+            results.append((outputs, torch.autograd.grad(outputs, leaves, upstream)))
+    for what, found, expected in zip(("output", "gradient"), *results, strict=True):
+        for ours, theirs in zip(found, expected, strict=True):
+            _assert_close(ours, theirs, TOLERANCES[shapes.dtype], what)
+
+
+def check_rms_norm(shapes: Shapes) -> None:
+    for size in shapes.norm_sizes:
+        _check_one_norm(shapes, size)
+
+
+def _check_one_norm(shapes: Shapes, size: int) -> None:
+    norm = fused.TritonRmsNorm(shapes.norm_eps, shapes.norm_plus_one)
+    x, added, grad, skipped, weight = shapes.random(*[(TOKENS, size)] * 4, (size,))
+
+    def reference(x: Tensor) -> tuple[Tensor, fused.Pullback]:
+        return fused.rms_norm(x.float(), weight.float(), eps=norm.eps, plus_one=norm.plus_one)
+
+    _compare(shapes, lambda x: norm(x, weight)[:1], lambda x: reference(x)[:1], [x])
+
+    total, output = norm.add_forward(x, added, weight)
+    again, grad_total = norm.add_backward(grad, skipped, total, weight)
+    expected, pullback = reference(x.float() + added)
+    tolerance = TOLERANCES[shapes.dtype]
+    _assert_close(total, x.float() + added, tolerance, "sum")
+    _assert_close(output, expected, tolerance, "output")
+    _assert_close(again, expected, tolerance, "recomputed output")
+    _assert_close(grad_total, pullback(grad.float())[0] + skipped, tolerance, "gradient")  # type: ignore[operator]
+
+
+def check_rope(shapes: Shapes) -> None:
+    size, heads = shapes.rotary_size, (shapes.heads, shapes.kv_heads)
+    q, k, angles = shapes.random(*((TOKENS, count, shapes.head_size) for count in heads), (TOKENS, 2, 1, size // 2))
+    cos, sin = angles.unbind(1)
+
+    def reference(*tensors: Tensor) -> list[Tensor]:
+        return [torch.cat([fused.rotate_reference(x[..., :size], cos, sin), x[..., size:]], -1) for x in tensors]
+
+    _compare(shapes, lambda q, k: fused.triton_rotate(q, k, cos, sin), reference, [q, k])
+
+
+def check_glu(step: Any, reference: fused.CheapStep, shapes: Shapes) -> None:
+    gate, up = shapes.random((TOKENS, shapes.mlp_width), (TOKENS, shapes.mlp_width))
+    _compare(shapes, lambda *inputs: step(*inputs)[:1], lambda *inputs: reference(*inputs)[:1], [gate, up])
+    expected = reference(gate.float(), up.float())[0]
+    _assert_close(step.backward(gate, gate, up)[0], expected, TOLERANCES[shapes.dtype], "recomputed output")
+
+
+def check_loss(shapes: Shapes) -> None:
+    """On one whole slice of the vocabulary, and the part that is left at its end."""
+    whole = loss.slice_width(TOKENS, shapes.device, triton=True)
+    words = min(shapes.vocabulary, whole + shapes.vocabulary % whole)
+    hidden, weight = shapes.random((TOKENS, shapes.width), (words, shapes.width))
+    weight *= 2 * shapes.width**-0.5
+    targets = torch.linspace(0, words - 1, TOKENS, device=shapes.device).long()
+    _compare(
+        shapes,
+        lambda x: [fused.log_probs(x, weight, targets, triton=True)],
+        lambda x: [fused.log_probs_reference(x, weight.float(), targets)],
+        [hidden],
+    )
+
+
+def check_dequantise(shapes: Shapes) -> None:
+    shape = min(shapes.mlp_width, 1024), shapes.width  # the kernel sees a flat tensor
+    (weight,) = shapes.random(shape)
+    for kind, double in shapes.four_bits:
+        codes, scales = quantised.quantise(weight, kind, double, shapes.device)
+        found = quantised.triton_dequantise(codes, scales, kind, shape, shapes.dtype)
+        expected = quantised.dequantise(codes, scales, kind, shape, torch.float32)
+        _assert_close(found, expected, TOLERANCES[shapes.dtype], "output")
+
+
+def check_flash(shapes: Shapes) -> None:
+    """Three documents after an opening that all see, with and without a window."""
+    opening, lengths = 150, [1, 20, TOKENS]
+    documents = Documents.after_opening(opening, lengths).to(shapes.device)
+    heads = shapes.heads, shapes.kv_heads, shapes.kv_heads
+    inputs = shapes.random(*((opening + sum(lengths), count, shapes.head_size) for count in heads))
+
+    def attend(kind: Any, window: int, *tensors: Tensor) -> list[Tensor]:
+        return [attention.attend_packed(kind(documents, window, tensors[0]), documents, *tensors)]
+
+    for window in (0, 24):
+        fast = functools.partial(attend, flash.FlashAttention, window)
+        _compare(shapes, fast, functools.partial(attend, attention.eager_attention, window), inputs)
+
+
+CHECKS: dict[str, Callable[[Shapes], None]] = {
+    "rms_norm": check_rms_norm,
+    "rope": check_rope,
+    "swiglu": functools.partial(check_glu, fused.triton_swiglu, fused.swiglu),
+    "geglu": functools.partial(check_glu, fused.triton_geglu, fused.geglu),
+    "loss": check_loss,
+    "dequantise": check_dequantise,
+    "flash": check_flash,
+}

@@ -1,0 +1,121 @@
+"""All documents in one call of PyTorch's variable-length flash attention. CUDA only.
+
+It calls the two operators under torch's `varlen_attn`. They take grouped heads, which that function
+does not in torch 2.11, and backward can be told of keys that another call attended to.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loratrain.data import Documents
+from loratrain.fused.attention import SharesKeys
+
+
+@dataclass
+class Call:
+    """The layout of one call's queries and keys."""
+
+    bounds: Tensor
+    key_bounds: Tensor
+    longest: int
+    most_keys: int
+    causal: bool = True
+    window: int = 0
+
+    def arguments(self) -> tuple[Any, ...]:
+        # With a longest of 1, forward takes a shortcut for decoding that lays its log-sums out in another way.
+        longest = max(2, self.longest)
+        return self.bounds, self.key_bounds, longest, self.most_keys, 0.0, self.causal and not self.window
+
+    def options(self) -> dict[str, int]:
+        return {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The output, the log of each query's sum of weights [heads, T], and a state that backward asks for."""
+        results = torch.ops.aten._flash_attention_forward(q, k, v, *self.arguments(), False, **self.options())
+        return results[0], results[1], list(results[2:4])
+
+    def backward(self, state: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        """From the output's gradient, q, k, v, the output and the log-sums to the gradients of q, k and v."""
+        return tuple(torch.ops.aten._flash_attention_backward(*tensors, *self.arguments(), *state, **self.options()))
+
+
+class FlashAttention(SharesKeys):
+    """A long opening that all documents see gets a call of its own. Any other context is copied for one call only."""
+
+    @functools.cached_property
+    def calls(self) -> tuple[Call, Tensor | None, Call | None]:
+        """The main call, the token that each of its keys is, and the call on the opening if there is one."""
+        documents, opening = self.documents, None
+        window = self.window if self.window < max(documents.key_lengths) else 0
+        if documents.apart and documents.mostly_context() and not window:
+            bounds = documents.bounds
+            after = torch.stack([bounds[0], bounds[-1] - bounds[1]])
+            opening = Call(after, bounds[:2], sum(documents.lengths[1:]), documents.lengths[0], causal=False)
+            documents = documents.apart
+        return _causal_call(documents, window), documents.key_index, opening
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output: Tensor = _Flash.apply(*self.calls, q, k, v)
+        return output
+
+
+def _causal_call(documents: Documents, window: int) -> Call:
+    longest, most_keys = max(documents.lengths), max(documents.key_lengths)
+    return Call(documents.bounds, documents.key_bounds, longest, most_keys, window=window)
+
+
+def _gather(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else x.index_select(0, index)
+
+
+def _scatter(grad: Tensor, index: Tensor | None, like: Tensor) -> Tensor:
+    if index is None:
+        return grad
+    return torch.zeros_like(like, dtype=torch.float32).index_add_(0, index, grad.float()).to(like.dtype)
+
+
+class _Flash(torch.autograd.Function):
+    """Attention over two sets of keys is the mean of that over each, weighted by their sums of weights.
+    Given the merged output and log-sums, each call's backward gives its exact share of the gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, main: Call, index: Tensor | None, opening: Call | None, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        output, log_sums, ctx.state = main.forward(q, _gather(k, index), _gather(v, index))
+        if opening:
+            shared = opening.most_keys
+            other, other_log_sums, _ = opening.forward(q[shared:], k[:shared], v[:shared])
+            own_log_sums = log_sums[:, shared:]
+            share = torch.sigmoid(other_log_sums - own_log_sums)  # [heads, T - shared]
+            output[shared:].lerp_(other, share.T[:, :, None].to(other.dtype))
+            own_log_sums.copy_(torch.logaddexp(own_log_sums, other_log_sums))
+        ctx.main, ctx.index, ctx.opening = main, index, opening
+        ctx.save_for_backward(q, k, v, output, log_sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, log_sums = ctx.saved_tensors
+        grad, index = grads[0].contiguous(), ctx.index
+        grad_q, grad_k, grad_v = ctx.main.backward(
+            ctx.state, grad, q, _gather(k, index), _gather(v, index), output, log_sums
+        )
+        grad_k, grad_v = _scatter(grad_k, index, k), _scatter(grad_v, index, v)
+        if ctx.opening:
+            shared = ctx.opening.most_keys
+            later_log_sums = log_sums[:, shared:].contiguous()  # the operator would not notice its strides
+            more_q, more_k, more_v = ctx.opening.backward(
+                ctx.state, grad[shared:], q[shared:], k[:shared], v[:shared], output[shared:], later_log_sums
+            )
+            grad_q[shared:].add_(more_q)
+            grad_k[:shared].add_(more_k)
+            grad_v[:shared].add_(more_v)
+        return None, None, None, grad_q, grad_k, grad_v

@@ -1,0 +1,151 @@
+"""The log-probability of each target, without ever holding a batch's logits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from loratrain.fused.launching import ceil_div, kernel, next_power_of_two, row_tiles
+from loratrain.fused.products import product, working_dtype
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+# Logits that exist at a time: on a CPU few enough to stay in its cache, on a card enough to fill it.
+LOGITS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**26}
+WIDEST_SLICE = 16384  # the kernel holds a row of a slice in registers
+
+
+def log_probs_reference(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The log-probability of each target: hidden [S, width], weight [vocabulary, width] -> [S]."""
+    return -F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="none")
+
+
+def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool = False) -> Tensor:
+    """The same, a part of the logits at a time. A frozen head goes by slices of the vocabulary, and may be narrower."""
+    if weight.requires_grad and torch.is_grad_enabled():  # by positions, each lot computed again in backward
+        lot = max(256, _logits_at_a_time(hidden.device) // len(weight))
+        lots = zip(hidden.split(lot), targets.split(lot), strict=True)
+        return torch.cat([checkpoint(log_probs_reference, x, weight, y, use_reentrant=False) for x, y in lots])
+    result: Tensor = _LogProbs.apply(hidden, weight, targets, hidden.requires_grad and torch.is_grad_enabled(), triton)
+    return result
+
+
+def slice_width(positions: int, device: torch.device, triton: bool) -> int:
+    """How many words of the vocabulary are scored at a time."""
+    words = max(256, _logits_at_a_time(device) // positions // 256 * 256)
+    if triton:  # a power of two, so that passes of all sizes share a few compilations
+        return min(next_power_of_two(words + 1) // 2, WIDEST_SLICE)
+    return words
+
+
+def _logits_at_a_time(device: torch.device) -> int:
+    return LOGITS_AT_A_TIME.get(device.type, LOGITS_AT_A_TIME["cuda"])
+
+
+class _LogProbs(torch.autograd.Function):
+    """The slope of a log-probability is (1 - p) times the target's row of the head less its rivals'
+    mean row. Forward sums that mean while it has the logits, which saves backward a third product.
+    The target stays apart, in fp32: near p = 1, half precision would leave nothing but rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, wants_grad: bool, triton: bool) -> Tensor:
+        ctx.dtype = hidden.dtype
+        hidden, targets = hidden.to(working_dtype(hidden)), targets.contiguous()
+        peak = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+        total = torch.zeros_like(peak)
+        rival_rows = torch.zeros_like(hidden, dtype=torch.float32) if wants_grad else None
+        words = slice_width(len(hidden), hidden.device, triton)
+        fold = _triton_fold if triton else _fold
+        for start in range(0, len(weight), words):
+            rows = weight[start : start + words].to(hidden.dtype)
+            odds, shrink = fold(product(hidden, rows.T), targets, start, peak, total)
+            if rival_rows is not None:
+                torch.addcmul(product(odds, rows), rival_rows, shrink, out=rival_rows)
+            del odds  # before the next slice's logits are made
+        target_rows = weight[targets]
+        lead = (hidden.float() * target_rows).sum(-1, keepdim=True) - (peak + total.log())  # log(p / (1 - p))
+        if rival_rows is not None:
+            ctx.save_for_backward(rival_rows.div_(-total).add_(target_rows).mul_(torch.sigmoid(-lead)))
+        return F.logsigmoid(lead.squeeze(-1))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (slope,) = ctx.saved_tensors
+        return (grads[0][:, None] * slope).to(ctx.dtype), None, None, None, None
+
+
+def _fold(logits: Tensor, targets: Tensor, start: int, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes a slice's rivals into the running `peak` and `total` of their odds, both [S, 1].
+
+    Returns their odds against the new peak, and the factor by which the earlier slices' odds shrink.
+    """
+    wide, column = logits.float(), targets[:, None] - start
+    clamped = column.clamp(0, wide.shape[1] - 1)
+    wide.scatter_add_(1, clamped, torch.zeros_like(peak).masked_fill_(clamped == column, -torch.inf))
+    new_peak = torch.maximum(peak, wide.amax(-1, keepdim=True))
+    shrink = (peak - new_peak).exp_()
+    odds = wide.sub_(new_peak).exp_()
+    peak.copy_(new_peak)
+    total.mul_(shrink).add_(odds.sum(-1, keepdim=True))
+    return odds.to(logits.dtype), shrink
+
+
+def _triton_fold(logits: Tensor, targets: Tensor, start: int, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    rows, words = logits.shape
+    tile_rows, tile_columns, warps = row_tiles(words)
+    shrink = torch.empty_like(peak)
+    _loss(
+        (ceil_div(rows, tile_rows),),
+        warps=warps,
+        logits=logits,
+        targets=targets,
+        peak=peak,
+        total=total,
+        shrink=shrink,
+        start=start,
+        words=words,
+        rows=rows,
+        ROWS=tile_rows,
+        COLUMNS=tile_columns,
+    )
+    return logits, shrink
+
+
+@kernel(writes=("shrink",), updates=("logits", "peak", "total"))
+def _loss(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    shrink: tl.tensor,
+    start: tl.tensor,
+    words: tl.tensor,
+    rows: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    real = row < rows
+    inside = real & (column < words)
+    values = tl.load(logits + row * words + column, inside, other=0.0).to(tl.float32)
+    target = (tl.load(targets + row, real, other=0) - start).to(tl.int32)
+    values = tl.where(inside & (column != target), values, -float("inf"))
+
+    old_peak = tl.load(peak + row, real, other=0.0)
+    old_total = tl.load(total + row, real, other=0.0)
+    new_peak = tl.maximum(old_peak, tl.max(values, axis=1)[:, None])
+    factor = tl.exp(old_peak - new_peak)
+    odds = tl.exp(values - new_peak)
+    new_total = old_total * factor + tl.sum(odds, axis=1)[:, None]
+
+    tl.debug_barrier()  # every warp must have read the old peak and total before one overwrites them
+    tl.store(logits + row * words + column, odds, inside)
+    tl.store(peak + row, new_peak, real)
+    tl.store(total + row, new_total, real)
+    tl.store(shrink + row, factor, real)

@@ -1,0 +1,65 @@
+"""Matrix products, by the library and in the precision in which this machine is fastest."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FEW_TOKENS = 16  # up to here, as in generation, a product waits for memory and not for arithmetic
+
+_CPU = torch.cpu.get_capabilities()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# oneDNN also says yes where it would emulate bf16, and says no where ONEDNN_MAX_CPU_ISA hides the instructions.
+CPU_HAS_BF16 = bool(
+    (_CPU.get("avx512_bf16") or _CPU.get("amx_bf16")) and _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+)
+# MKL, which torch takes for fp32, uses no AVX-512 on AMD's processors. Only those have SSE4a.
+ONEDNN_FOR_FP32 = bool(_CPU.get("sse4a") and _CPU.get("avx512_f") and _HAS_ONEDNN)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """What to multiply x in. A CPU with no instructions for a half precision is far faster in fp32."""
+    if x.device.type != "cpu" or x.dtype.itemsize > 2 or (x.dtype == torch.bfloat16 and CPU_HAS_BF16):
+        return x.dtype
+    return torch.float32
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear. For a few tokens, as in generation, MKL is faster with W first; for one, with a slice a core."""
+    if torch.compiler.is_compiling() or len(x) > FEW_TOKENS or x.device.type != "cpu":
+        return F.linear(x, weight, bias)
+    slices = math.gcd(len(weight), torch.get_num_threads()) if len(x) == 1 else 1
+    y = torch.bmm(weight.unflatten(0, (slices, -1)), x.T.expand(slices, -1, -1)).flatten(0, 1).T
+    y = y.clone(memory_format=torch.contiguous_format)  # no view: callers add to it in place
+    return y if bias is None else y.add_(bias)
+
+
+def product(x: Tensor, frozen: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """add_to + x @ frozen, outside autograd. It may overwrite `add_to`. A narrower matrix is widened first."""
+    frozen = frozen.to(x.dtype)
+    if x.device.type == "cpu" and not torch.compiler.is_compiling():
+        y: Tensor | None = None
+        if len(x) <= FEW_TOKENS and frozen.T.is_contiguous():
+            y = linear(x, frozen.T)
+        elif ONEDNN_FOR_FP32 and x.dtype == torch.float32:
+            y = torch.ops.mkldnn._linear_pointwise(x, frozen.T, None, "none", [], "")
+        if y is not None:
+            return y if add_to is None else y.add_(add_to)
+    return x @ frozen if add_to is None else add_to.addmm_(x, frozen)
+
+
+def gradient_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """leftᵀ @ right in a weight's dtype: [T, m] and [T, n] -> [m, n]."""
+    if left.device.type == "cpu" and left.shape[1] > right.shape[1]:
+        return (right.T @ left).T.to(dtype)  # this way round is twice as fast
+    if left.dtype.itemsize == 2 and dtype == torch.float32 and _can_return_fp32(left):
+        return torch.mm(left.T, right, out_dtype=dtype)
+    return (left.T @ right).to(dtype)
+
+
+def _can_return_fp32(x: Tensor) -> bool:
+    """cuBLAS sums in fp32 anyway, and can hand that sum over: no rounding, and no cast."""
+    if x.device.type == "cpu" or torch.version.hip or torch.compiler.is_compiling():
+        return False
+    return x.is_meta or x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device)[0] >= 8

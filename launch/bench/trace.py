@@ -1,0 +1,180 @@
+"""`loratrain bench trace`: what a training pass would cost on a card, from a config.json alone."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import tyro
+
+from loratrain import InputError, data, lora, pretrained, tuning, user_path
+from loratrain.config import EXAMPLE_DATA, Config, Lora, Quant
+from loratrain.fused.projection import adapters_cast_once
+from loratrain.launch.bench.tracer import ATTENTION, BASE, Cost, Tracer
+from loratrain.model import Architecture, Decoder
+from loratrain.plugins import Run
+from loratrain.plugins.memory import Footprint
+from loratrain.prepare.encoding import read_json
+from loratrain.prepare.examples import Example
+from loratrain.prepare.hub import Repository
+
+META = torch.device("meta")
+MOST_TOKENS = 2**24  # the batch's token numbers are real
+
+
+@dataclass
+class Trace:
+    """Trace a pass on tensors that have shapes and no values: launches, bytes moved, estimated time, peak memory.
+
+    It needs no weights, no GPU and no Triton. Attention is flash attention.
+    """
+
+    model: str | None = None
+    """A config.json, a folder that has one, or a Hub id. Default: the shape of Llama-3.1-8B."""
+    rows: int = 4
+    """Rows in the pass."""
+    tokens: int = 1024
+    """Tokens of each row's own. All are trained."""
+    prefix: int = 0
+    """Tokens that open all rows, before their own."""
+    rank: int = 16
+    """Of the adapters, on all of a block's linear layers."""
+    dropout: float = 0.0
+    """Of the adapters."""
+    quant: Literal["none", "nf4", "fp4", "int8"] = "none"
+    """How the base is stored."""
+    precision: Literal["bf16", "fp16"] = "bf16"
+    """Of the base and the activations."""
+    kernels: Literal["triton", "torch"] = "triton"
+    """Our Triton kernels, or the torch operations that they replace."""
+    checkpoint_layers: int | Literal["all"] = 0
+    """How many layers are recomputed in backward."""
+    terabytes_per_s: float = 2.8
+    """The card's memory bandwidth. The default is what an H100 reaches."""
+    teraflops: float = 700.0
+    """Its rate for large products, likewise."""
+    json: bool = False
+    """Print the figures as one JSON object."""
+
+
+def architecture(model: str | None) -> Architecture:
+    name = model or str(EXAMPLE_DATA.with_name("llama-3.1-8b-shape.json"))
+    file = user_path(name)
+    if not file.is_file():
+        file = Repository(name, "--model").require("config.json")
+    settings = read_json(file)
+    if settings.get("model_type") not in pretrained.FAMILIES:
+        raise InputError(f"{name} is of no family that can be traced. Those are: {', '.join(pretrained.FAMILIES)}.")
+    return pretrained.read_architecture(settings, name)
+
+
+def weightless_model(run: Run) -> Decoder:
+    """As it would be on the card, with its adapters."""
+    config, model = run.config, pretrained.skeleton(run.architecture)
+    modules = pretrained.weighted_modules(model)
+    with META:
+        lora.inject(modules, pretrained.fresh_adapter(config, modules, []), seed=0)
+
+    @functools.cache
+    def quantised(size: torch.Size) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        return lora.quantise(torch.empty(size, device=META), config.quant.type, config.quant.double, META)
+
+    for layer in modules.values():
+        if isinstance(layer, lora.Linear) and config.quant.type != "none":
+            layer.quant = config.quant.type
+            layer.take_codes(*quantised(layer.weight.shape))
+    lora.settle(model.modules(), run.dtype, META, META)
+    return model.train()
+
+
+def batch_of(bench: Trace, shares_prefix: bool) -> data.Batch:
+    rows = []
+    for number in range(bench.rows):  # with one more token, which is only a target
+        tokens = np.concatenate([np.zeros(bench.prefix, np.int32), np.full(bench.tokens + 1, 1 + number, np.int32)])
+        rows.append(Example(tokens, np.arange(len(tokens)) > bench.prefix))
+    return data.pack(rows, shares_prefix)
+
+
+def attention_flops(shape: Architecture, documents: data.Documents, checkpointed: int) -> float:
+    """Two products in forward, and five in backward, over the keys that each query sees."""
+    sizes = zip(documents.lengths, documents.key_lengths, strict=True)
+    seen = np.concatenate([np.arange(keys - length, keys) + 1 for length, keys in sizes])
+    total = 0.0
+    for layer, window in enumerate(shape.windows or (0,) * shape.layers):
+        products = 9 if layer < checkpointed else 7
+        total += 2.0 * products * shape.heads * shape.head_size * np.minimum(seen, window or seen).sum()
+    return total
+
+
+def trace(bench: Trace) -> dict[str, Any]:
+    config = Config(lora=Lora(r=bench.rank, dropout=bench.dropout), quant=Quant(type=bench.quant))
+    run = Run(config, Path(), 0, 1, torch.device("cuda"), pretrained.DTYPES[bench.precision], dist.HashStore())
+    shape = run.architecture = architecture(bench.model)
+    checkpointed = shape.layers if bench.checkpoint_layers == "all" else min(shape.layers, bench.checkpoint_layers)
+    model = weightless_model(run)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    run.attention, run.adapter_weights = "flash", sum(weight.numel() for weight in trained)
+    run.kernels = frozenset(tuning.useful_kernels(model) if bench.kernels == "triton" else ())
+    model.configure(dtype=run.dtype, fast=True, attention=run.attention, checkpoint_layers=checkpointed)
+    tuning.use_kernels(model, run.kernels)
+    batch = batch_of(bench, config.shares_prefix and shape.can_share_prefix(bench.prefix + bench.tokens)).to(META)
+
+    tracer = Tracer(bench.terabytes_per_s * 1e12, bench.teraflops * 1e12)
+    moments = [torch.empty_like(weight) for weight in trained for _ in lora.MOMENTS]
+    tracer.hold([weight for weight in model.parameters() if not weight.requires_grad], base=True)
+    tracer.hold([*trained, *moments, *model.buffers()])
+    passes = []
+    with adapters_cast_once():
+        for _ in ("the first of a step casts the adapters", "a later one adds to their gradients"):
+            with tracer.recording() as costs:
+                model(batch).sum().backward()
+            costs[ATTENTION].ms = 1e3 * attention_flops(shape, batch.documents, checkpointed) / tracer.flops_per_s
+            passes.append(costs)
+
+    first, later = map(totals, passes)
+    tokens, keys = len(batch.tokens), sum(batch.documents.key_lengths)
+    planned = Footprint(run).pass_peak(tokens, keys, checkpointed)
+    figures = {"tokens": tokens, "first_pass": first, "peak_bytes": tracer.peak, "planned_bytes": round(planned)}
+    return later | figures
+
+
+def totals(costs: dict[str, Cost]) -> dict[str, Any]:
+    ranked = sorted(costs.items(), key=lambda item: -item[1].ms)
+    return {
+        "launches": sum(cost.launches for cost in costs.values()),
+        "bytes": sum(cost.bytes for cost in costs.values()),
+        "ms": sum(cost.ms for cost in costs.values()),
+        "outside_ms": sum(cost.ms for kind, cost in costs.items() if kind not in (BASE, ATTENTION)),
+        "work": {kind: dataclasses.asdict(cost) for kind, cost in ranked},
+    }
+
+
+def table(figures: dict[str, Any]) -> str:
+    lines = [f"Traced, not measured: a pass of {figures['tokens']:,} tokens.", ""]
+    lines.append(f"{'':24}{'launches':>10}{'GB moved':>10}{'est. ms':>10}")
+    for name, cost in (figures["work"] | {"all": figures, "all, first of a step": figures["first_pass"]}).items():
+        lines.append(f"{name:24}{cost['launches']:10,}{cost['bytes'] / 1e9:10.1f}{cost['ms']:10.1f}")
+    peak, planned = figures["peak_bytes"], figures["planned_bytes"]
+    lines += ["", f"Outside base products and attention: {figures['outside_ms']:.1f} ms."]
+    lines.append(f"Peak memory: {peak / 1e9:.2f} GB. Planned: {planned / 1e9:.2f} GB ({planned / peak - 1:+.1%}).")
+    return "\n".join(lines)
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    bench = tyro.cli(Trace, args=argv, prog=prog)
+    if min(bench.rows, bench.tokens, bench.rank) < 1:
+        raise InputError("--rows, --tokens and --rank must be at least 1.")
+    if bench.prefix < 0 or (bench.checkpoint_layers != "all" and bench.checkpoint_layers < 0):
+        raise InputError("--prefix and --checkpoint-layers must be at least 0.")
+    if not (bench.terabytes_per_s > 0 and bench.teraflops > 0 and 0 <= bench.dropout < 1):
+        raise InputError("--terabytes-per-s and --teraflops must be above 0, and --dropout at least 0 and below 1.")
+    if bench.rows * (bench.prefix + bench.tokens) > MOST_TOKENS:
+        raise InputError(f"A traced pass takes at most {MOST_TOKENS:,} tokens. Lower --rows or --tokens.")
+    figures = trace(bench)
+    print(json.dumps(figures) if bench.json else table(figures))

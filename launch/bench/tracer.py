@@ -1,0 +1,118 @@
+"""Counts what a pass on meta tensors would launch, move and hold on a card."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from loratrain.fused import launching
+
+BASE, ATTENTION, ADAPTERS, OTHER = "base products", "attention", "adapter products", "other"
+PRODUCTS = {"mm", "addmm", "addmm_"}
+NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
+READS_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_full", "zero_", "fill_"}
+GATHERS = {"embedding", "index", "index_select"}  # they read only as much of the table as they write
+
+
+@dataclass
+class Cost:
+    launches: int = 0
+    bytes: int = 0
+    ms: float = 0.0
+
+
+def tensors_in(*values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def touched_bytes(tensors: Iterable[Tensor]) -> int:
+    """A broadcast value is read from memory once."""
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+
+class Tracer(TorchDispatchMode):
+    """An operation takes as long as the slower of its bytes and its FLOPs do."""
+
+    def __init__(self, bytes_per_s: float, flops_per_s: float) -> None:
+        super().__init__()
+        self.bytes_per_s, self.flops_per_s = bytes_per_s, flops_per_s
+        self.costs: dict[str, Cost] = defaultdict(Cost)
+        self.held = self.peak = 0
+        self.known: set[int] = set()  # live storages
+        self.base: set[int] = set()  # those among them that hold a frozen weight, as stored or converted
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[str, Cost]]:
+        """Yields the costs of what runs within, by kind of work."""
+        self.costs = defaultdict(Cost)
+        with self, launching.intercepted(self.count_kernel):
+            yield self.costs
+
+    def hold(self, tensors: Iterable[Tensor], base: bool = False) -> None:
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if id(storage) not in self.known:
+                self.known.add(id(storage))
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self.release, id(storage), storage.nbytes())
+            if base:
+                self.base.add(id(storage))
+        self.peak = max(self.peak, self.held)
+
+    def release(self, storage: int, size: int) -> None:
+        self.known.discard(storage)
+        self.base.discard(storage)
+        self.held -= size
+
+    def is_base(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self.base
+
+    def count(self, kind: str, moved: int, flops: int = 0) -> None:
+        cost = self.costs[kind]
+        cost.launches += 1
+        cost.bytes += moved
+        cost.ms += 1e3 * max(moved / self.bytes_per_s, flops / self.flops_per_s)
+
+    def count_kernel(self, launch: launching.Launch) -> None:
+        name = launch.kernel.function.__name__.strip("_").removesuffix("_forward").removesuffix("_backward")
+        if name == "dequantise":
+            self.hold([launch.arguments["weight"]], base=True)
+        self.count(f"{name} kernel", launch.bytes_read() + launch.bytes_written())
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        name, outputs = function.overloadpacket.__name__, tensors_in(result)
+        inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key != "out"})
+        if not any(tensor.is_meta for tensor in outputs):
+            return result
+        self.hold(outputs, base=name in ("_to_copy", "dequantize_4bit") and self.is_base(inputs[0]))
+        if function.is_view or name in NO_LAUNCH:
+            return result
+
+        if name in READS_NOTHING:
+            inputs = []
+        elif name == "copy_" or (name in PRODUCTS and kwargs.get("beta") == 0):
+            inputs = inputs[1:]
+        elif name in GATHERS:
+            inputs = [*inputs[1:], *outputs]
+        moved = touched_bytes(inputs) + touched_bytes(outputs)
+        if name in PRODUCTS:
+            left, right = inputs[-2:]
+            self.count(BASE if self.is_base(right) else ADAPTERS, moved, 2 * left.numel() * right.shape[1])
+        else:
+            self.count(ATTENTION if "flash_attention" in name else OTHER, moved)
+        if name == "_flash_attention_backward":
+            self.peak = max(self.peak, self.held + flash_workspace(q=args[1], k=args[2]))
+        return result
+
+
+def flash_workspace(q: Tensor, k: Tensor) -> int:
+    """Its backward sums the queries' gradient in fp32, and finds those of k and v for each query head apart."""
+    group = q.shape[1] // k.shape[1]
+    return 4 * q.numel() + (2 * group * k.nbytes if group > 1 else 0)

@@ -1,0 +1,86 @@
+"""Compiles, for each kind of card, every kernel that a pass at Llama-3.1-8B's shape launches. Needs no card.
+
+    python compile_kernels.py RESULTS.json
+
+TRITON_INTERPRET must not be set.
+"""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+runpy.run_path(str(Path(__file__).parents[1] / "train.py"))  # registers this checkout as loratrain
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from loratrain import fused
+from loratrain.fused import launching, quantised
+
+# A T4 has no bf16.
+CARDS = {75: [torch.float16], 80: [torch.bfloat16], 89: [torch.bfloat16], 90: [torch.bfloat16, torch.float32]}
+
+
+def launches(dtype):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    found, norm = [], fused.TritonRmsNorm(1e-5)
+    x, wide, q, k = empty(4096, 4096), empty(4096, 14336), empty(4096, 32, 128), empty(4096, 8, 128)
+    with launching.intercepted(found.append):
+        for added in (None, x):
+            norm.add_forward(x, added, x[0])
+            norm.add_backward(x, added, x, x[0])
+        fused.TritonRmsNorm(1e-6, plus_one=True).backward(q, q, q[0, 0])
+        for step in (fused.triton_swiglu, fused.triton_geglu):
+            step.forward(wide, wide)
+            step.backward(wide, wide, wide)
+        for half, direction in ((64, 1), (64, -1), (48, 1)):
+            fused.rope._launch(q, k, *empty(4096, 2, 1, half).unbind(1), direction)
+        fused.log_probs(x, empty(128256, 4096), empty(4096, dtype=torch.long), triton=True)
+        for double in (True, False):
+            codes, scales = quantised.quantise(wide, "nf4", double, wide.device)
+            quantised.triton_dequantise(codes, scales, "nf4", wide.shape, dtype)
+    return found
+
+
+def compiled(launch, target):
+    """Specialised on its arguments by the code that a real launch goes through."""
+    function, backend = launch.kernel.jitted, make_backend(target)
+    options = {"num_warps": launch.warps}
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialisation, _ = bind(**launch.arguments, **options)
+    parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialisation, options)
+    return triton.compile(ASTSource(function, signature, constants, attributes), target, parsed.__dict__)
+
+
+def figures(kernel):
+    ptx = kernel.asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "kernel.ptx")).write_text(ptx)
+        card = re.search(r"\.target (\w+)", ptx)[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={card}", source, "-o", Path(folder, "kernel.o")]
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "threads": 32 * kernel.metadata.num_warps,
+        "registers": int(re.search(r"Used (\d+) registers", said)[1]),
+        "spilled": sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", said).groups())),
+        "wide_stores": bool(re.search(r"st\.global\.v4", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    results = {}
+    for card, dtypes in CARDS.items():
+        kernels = [compiled(launch, GPUTarget("cuda", card, 32)) for dtype in dtypes for launch in launches(dtype)]
+        results[card] = [figures(kernel) for kernel in {kernel.hash: kernel for kernel in kernels}.values()]
+    Path(sys.argv[1]).write_text(json.dumps(results))

@@ -1,0 +1,141 @@
+"""What can be known of the CUDA path with no card: its trace, that its kernels compile, and where a step waits."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from loratrain import InputError
+from loratrain.launch.bench import trace
+from loratrain.launch.bench.tracer import Tracer
+
+from helpers import ROOT, launch, words
+from objectives import task_flags
+
+KERNELS = {"_rms_norm_forward", "_rms_norm_backward", "_rotate", "_glu", "_loss", "_dequantise"}
+
+
+def test_the_tracer_on_work_that_can_be_counted_by_hand():
+    x, weight = torch.empty(1000, 100, device="meta"), torch.empty(100, 500, device="meta")
+    tracer = Tracer(bytes_per_s=1e9, flops_per_s=1e10)
+    tracer.hold([weight], base=True)
+    with tracer.recording() as costs:
+        y = (x + x[0]) @ weight
+        y.view(-1).mul_(2)
+    assert vars(costs["base products"]) == {"launches": 1, "bytes": 2_600_000, "ms": pytest.approx(10)}
+    assert vars(costs["other"]) == {"launches": 2, "bytes": 4_800_400, "ms": pytest.approx(4.8004)}
+    assert (tracer.held, tracer.peak) == (2_600_000, 3_000_000)  # x, the weight and y; at the peak, the sum too
+
+
+def test_a_pass_at_8b_keeps_to_its_budget():
+    figures = trace.trace(trace.Trace())
+    for one_pass in (figures, figures["first_pass"]):
+        assert one_pass["launches"] <= 2400
+        assert one_pass["outside_ms"] <= 45
+    shape = trace.architecture(None)
+    flops = 4 * 4096 * (shape.layers * shape.block_weights() + shape.vocabulary * shape.width)
+    assert figures["work"]["base products"]["ms"] == pytest.approx(flops / 700e9, rel=0.01)
+    assert figures["planned_bytes"] == pytest.approx(figures["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({}, {"quant": "nf4"}),
+        ({}, {"quant": "nf4", "kernels": "torch", "checkpoint_layers": "all"}),
+        ({}, {"quant": "nf4", "prefix": 1000, "rows": 64, "tokens": 20}),
+        ({}, {"quant": "int8", "dropout": 0.1, "checkpoint_layers": 16}),
+        ({"model_type": "gemma3_text", "sliding_window": 512}, {"prefix": 1000, "rows": 64, "tokens": 20}),
+    ],
+)
+def test_the_plan_is_near_the_traced_peak(changes, options):
+    settings = json.loads((ROOT / "examples/llama-3.1-8b-shape.json").read_text())
+    Path("config.json").write_text(json.dumps(settings | changes))
+    figures = trace.trace(trace.Trace("config.json", **options))
+    assert figures["planned_bytes"] == pytest.approx(figures["peak_bytes"], rel=0.1)
+
+
+def test_a_shared_prefix_takes_the_memory_of_its_own_tokens(llama):
+    shared = trace.trace(trace.Trace(str(llama), rows=64, tokens=20, prefix=1000))
+    plain = trace.trace(trace.Trace(str(llama), rows=1, tokens=1000 + 64 * 20))
+    assert shared["tokens"] == plain["tokens"]
+    assert shared["peak_bytes"] <= plain["peak_bytes"]
+
+
+def test_the_trace_command(models, capsys):
+    trace.main(["--model", str(models("gpt2") / "config.json"), "--tokens", "50", "--quant", "nf4"], "trace")
+    assert "Traced, not measured: a pass of 200 tokens" in capsys.readouterr().out
+    for flags, message in [
+        (["--model", models("neox")], "of no family that can be traced"),
+        (["--model", "./nothing.json"], "no such folder"),
+        (["--rows", 0], "at least 1"),
+        (["--rows", 10**9], "at most 16,777,216 tokens"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            trace.main(words(flags), "trace")
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_each_card_with_no_spills(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+    done = launch(sys.executable, ROOT / "tests/compile_kernels.py", "results.json", env=environment)
+    assert done.returncode == 0, done.stdout[-4000:]
+    results = json.loads(Path("results.json").read_text())
+    assert list(results) == ["75", "80", "89", "90"]
+    for kernels in results.values():
+        assert {kernel["name"] for kernel in kernels} == KERNELS
+        for kernel in kernels:
+            assert kernel["spilled"] == 0, kernel
+            assert kernel["shared"] <= 48 * 1024, kernel  # what every card gives a program unasked
+            assert kernel["registers"] * kernel["threads"] <= 65536, kernel
+            assert kernel["wide_stores"], kernel  # or it could not reach the bandwidth that the trace assumes
+
+
+@pytest.fixture(scope="module")
+def fake_steps(tmp_path_factory, models, talker, chats):
+    folder, torch_folder = tmp_path_factory.mktemp("fake-cuda"), Path(torch.__file__).parent
+    library = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-lc10", "-ltorch_cpu"]
+    source = [f"-I{torch_folder}/include", ROOT / "tests/fake_cuda.cpp", "-o", folder / "fake_cuda.so"]
+    built = launch("g++", "-std=c++20", "-shared", "-fPIC", *source, *library)
+    assert built.returncode == 0, built.stdout
+
+    sft = ["--data.path", chats, "--model.name", models("llama")]
+    cases = {
+        "qlora": {"flags": [*sft, "--quant.type", "nf4", "--checkpoint-layers", 1]},
+        "windows and dropout": {"flags": [*sft, "--model.name", models("gemma3"), "--lora.dropout", 0.1]},
+        "long prefix": {"flags": [*sft, "--data.system", " cat" * 300, "--micro-tokens", 600]},
+        "torch on a T4": {"flags": [*sft, "--precision", "fp16"], "attention": "sdpa", "kernels": False},
+        "stray": {"flags": sft, "plant": "planted_buffer"},
+        "wait": {"flags": sft, "plant": "planted_item"},
+    }
+    for task in ("dpo", "grpo", "ppo", "classification"):
+        cases[task] = {"flags": [*task_flags(task, folder), "--model.name", talker]}
+    for name, case in cases.items():
+        case["flags"] = words(["--precision", "bf16", "--micro-tokens", 200, *case["flags"], "--output-dir", name])
+    (folder / "cases.json").write_text(json.dumps(cases))
+    script = [ROOT / "tests/fake_cuda.py", folder / "fake_cuda.so", "cases.json", "results.json"]
+    done = launch(sys.executable, *script, cwd=folder)
+    assert done.returncode == 0, done.stdout[-6000:]
+    return json.loads((folder / "results.json").read_text())
+
+
+MEANT_WAITS = ["step", "mean_over_ranks"]  # for the gradient's norm, and for the metrics
+
+
+@pytest.mark.slow
+def test_a_step_on_fake_cuda_tensors_stays_on_the_card_and_waits_twice(fake_steps):
+    for name in fake_steps.keys() - {"stray", "wait"}:
+        assert (fake_steps[name]["waits"], fake_steps[name]["strays"]) == (MEANT_WAITS, []), name
+    assert fake_steps["qlora"]["passes"] > 1
+    assert set(fake_steps["qlora"]["kernels"]) == KERNELS
+
+
+@pytest.mark.slow
+def test_a_planted_host_tensor_and_a_planted_wait_are_found(fake_steps):
+    assert set(fake_steps["stray"]["strays"]) == {"angles: mul"}
+    assert fake_steps["wait"]["waits"] == ["planted_hook"] * fake_steps["wait"]["passes"] + MEANT_WAITS
