@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, suggestion
 from loratrain.config import Optim
+from loratrain.fused.launching import UsesKernels
 from loratrain.fused.products import linear as linear
 from loratrain.fused.products import product
 from loratrain.fused.quantised import dequantise as dequantise
@@ -29,7 +30,7 @@ def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
 
 
-class Linear(nn.Module):
+class Linear(nn.Module, UsesKernels):
     """A linear layer, with or without an adapter.
 
     Quantised, `weight` holds the codes as flat bytes, which FSDP and ZeRO-3 shard like any other parameter,

@@ -21,6 +21,7 @@ from loratrain.data import Batch, Documents
 from loratrain.fused.attention import Attend as Attend
 from loratrain.fused.attention import attend_packed, eager_attention, sdpa_attention
 from loratrain.fused.flash import FlashAttention
+from loratrain.fused.launching import UsesKernels
 from loratrain.fused.tiled import TiledAttention
 from loratrain.lora import Embedding, Linear, frozen, linear
 from loratrain.plugins import Run
@@ -151,7 +152,7 @@ class KeyValueCache:
 # --- The network -----------------------------------------------------------------------------------
 
 
-class Norm(nn.Module):
+class Norm(nn.Module, UsesKernels):
     def __init__(self, shape: Architecture, size: int) -> None:
         super().__init__()
         self.weight = frozen(torch.empty(size))
@@ -177,7 +178,7 @@ class Norm(nn.Module):
         return self.step(*self.inputs(x))[0]
 
 
-class Block(nn.Module):
+class Block(nn.Module, UsesKernels):
     """Attention and an MLP. The unit that FSDP and ZeRO-3 gather, and that is checkpointed."""
 
     def __init__(self, shape: Architecture) -> None:
@@ -269,7 +270,7 @@ class Block(nn.Module):
 HALVES: tuple[Callable[..., Any], ...] = (Block.before_attention, Block.after_attention)
 
 
-class Head(Embedding):
+class Head(Embedding, UsesKernels):
     fused = True
     triton = False
 

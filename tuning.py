@@ -5,7 +5,6 @@ import importlib.metadata
 import inspect
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,14 @@ from torch import nn
 
 from loratrain import InputError, printable
 from loratrain.fused import checks, products
+from loratrain.fused.launching import UsesKernels
 from loratrain.lora import Linear
 from loratrain.model import Architecture, Decoder, choose_attention
 from loratrain.plugins import Plugin, Run
 from loratrain.prepare import storage
 
 PACKAGE = Path(__file__).resolve().parent
+DEVICES_FOR_TRITON = ("cuda",)  # elsewhere it has only its interpreter, which is for tests
 
 # --- Precision -------------------------------------------------------------------------------------
 
@@ -69,20 +70,19 @@ def base_dtype(run: Run, model: nn.Module) -> torch.dtype:
 
 def useful_kernels(model: Any) -> list[str]:
     """The Triton kernels that this model has a use for."""
-    names = {name for module in model.modules() if hasattr(module, "use_kernels") for name in module.kernels_wanted()}
+    names = {name for module in model.modules() if isinstance(module, UsesKernels) for name in module.kernels_wanted()}
     return [name for name in checks.CHECKS if name in names]
 
 
 def use_kernels(model: nn.Module, names: frozenset[str]) -> None:
-    modules: Iterable[Any] = model.modules()
-    for module in modules:
-        if hasattr(module, "use_kernels"):
+    for module in model.modules():
+        if isinstance(module, UsesKernels):
             module.use_kernels(names)
 
 
 def choose_kernels(run: Run, model: Any) -> frozenset[str]:
     """The Triton kernels to use. Each has agreed with its reference on every rank's device."""
-    wanted, on_card = run.config.speed.kernels, run.device.type == "cuda"
+    wanted, on_card = run.config.speed.kernels, run.device.type in DEVICES_FOR_TRITON
     if wanted == "torch" or not run.config.speed.fused or (wanted == "auto" and not on_card):
         return frozenset()
     if not on_card and os.environ.get("TRITON_INTERPRET") != "1":
@@ -127,7 +127,7 @@ def failed_checks(run: Run, model: Any, names: list[str]) -> dict[str, str]:
         if os.path.exists(passed):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
             continue
         try:
-            checks.CHECKS[name](shapes)
+            checks.check(name, shapes)
         except Exception as error:  # whatever Triton, its C compiler or the driver may raise
             failures[name] = _last_line(error)
             continue

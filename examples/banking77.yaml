@@ -23,5 +23,6 @@ optim:
   warmup: 0.05
   beta2: 0.99
 batch_size: 32
+micro_tokens: 1024  # a step in one pass
 epochs: 2
 eval_every: 0

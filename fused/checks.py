@@ -111,9 +111,10 @@ def check_loss(shapes: Shapes) -> None:
     """On one whole slice of the vocabulary, and the part that is left at its end."""
     whole = loss.slice_width(TOKENS, shapes.device, triton=True)
     words = min(shapes.vocabulary, whole + shapes.vocabulary % whole)
-    hidden, weight = shapes.random((TOKENS, shapes.width), (words, shapes.width))
-    weight *= 2 * shapes.width**-0.5
+    (weight,) = shapes.random((words, shapes.width))
+    weight *= shapes.width**-0.5
     targets = torch.linspace(0, words - 1, TOKENS, device=shapes.device).long()
+    hidden = 12 * weight[targets.roll(1)]  # one rival leads, or the odds would hardly show in the gradient
     _compare(
         shapes,
         lambda x: [fused.log_probs(x, weight, targets, triton=True)],
@@ -145,6 +146,16 @@ def check_flash(shapes: Shapes) -> None:
     for window in (0, 24):
         fast = functools.partial(attend, flash.FlashAttention, window)
         _compare(shapes, fast, functools.partial(attend, attention.eager_attention, window), inputs)
+
+
+def check(name: str, shapes: Shapes) -> None:
+    """Raises if the kernel does not compile, run or agree."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # TF32's rounding would be blamed on the kernel
+    try:
+        CHECKS[name](shapes)
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
 
 CHECKS: dict[str, Callable[[Shapes], None]] = {

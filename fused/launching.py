@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +46,11 @@ class Launch:
     warps: int
     arguments: dict[str, Any]
 
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "enable_fp_fusion": True}  # Triton 3.9 warns that the default will change
+
     def run(self) -> None:
-        self.kernel.jitted[self.grid](**self.arguments, num_warps=self.warps)
+        self.kernel.jitted[self.grid](**self.arguments, **self.options())
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
@@ -71,6 +74,18 @@ def intercepted(launcher: Callable[[Launch], None]) -> Iterator[None]:
         yield
     finally:
         _launchers.pop()
+
+
+class UsesKernels:
+    """A module that can hand some of its work to kernels."""
+
+    def kernels_wanted(self) -> set[str]:
+        """Those that it has a use for, by their names in checks.CHECKS."""
+        raise NotImplementedError
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        """Takes up those among these that it wants."""
+        raise NotImplementedError
 
 
 def kernel(writes: tuple[str, ...], updates: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Kernel]:

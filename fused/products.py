@@ -19,10 +19,9 @@ ONEDNN_FOR_FP32 = bool(_CPU.get("sse4a") and _CPU.get("avx512_f") and _HAS_ONEDN
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
-    """What to multiply x in. A CPU with no instructions for a half precision is far faster in fp32."""
-    if x.device.type != "cpu" or x.dtype.itemsize > 2 or (x.dtype == torch.bfloat16 and CPU_HAS_BF16):
-        return x.dtype
-    return torch.float32
+    """What to multiply x in. A CPU with no instructions for bf16 is many times faster in fp32."""
+    emulated = x.device.type == "cpu" and x.dtype == torch.bfloat16 and not CPU_HAS_BF16
+    return torch.float32 if emulated else x.dtype
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -45,8 +45,8 @@ class Memory(Plugin):
         # Other passes would mean other dropout masks, so a resume keeps its plan while that fits.
         layout = f"{run.world_size} x {run.device.type}, {run.dtype}, base in {run.base_shards}"
         earlier = run.state.get("memory", {})
-        if earlier.get("layout") == layout and tuple(earlier["plan"]) in fitting:
-            fitting = [tuple(earlier["plan"])]
+        if earlier.get("layout") == layout and is_allowed(run, *earlier["plan"]):
+            fitting = [tuple(earlier["plan"])] if need.peak(*earlier["plan"]) <= limit else fitting
         if not fitting:
             raise InputError(
                 f"The run needs about {need.peak(*plans[-1]) / GB:.2f} GB on each rank, of which the model takes "
@@ -67,13 +67,23 @@ class Memory(Plugin):
             malloc_trim(0)
 
 
+def is_allowed(run: Run, micro_tokens: int, checkpoint_layers: int) -> bool:
+    """Whether a plan keeps what the user has set."""
+    keeps_size = run.config.micro_tokens in ("auto", micro_tokens)
+    return keeps_size and (run.config.checkpoint_layers == "auto" or checkpoint_layers == run.checkpoint_layers)
+
+
 def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
     """Pairs of pass size and checkpointed layers, fastest first. What the user has set stays."""
     config = run.config
     if run.device.type == "cuda":  # narrow models need more tokens to keep a card busy between launches
         full_speed, smallest = min(16384, max(4096, 2**24 // run.architecture.width // 1024 * 1024)), 1024
-    else:  # a sharded base is gathered in every pass, so those runs want longer ones
-        full_speed, smallest = 2048 if run.base_shards > 1 else 512, 256
+    elif run.base_shards > 1:  # a sharded base is gathered in every pass, so those runs want longer ones
+        full_speed, smallest = 2048, 256
+    elif run.dtype.itemsize == 4 and run.architecture.width >= 512:  # products this slow hide the cost of a pass
+        full_speed, smallest = 512, 256
+    else:
+        full_speed, smallest = 1024, 256
     full_speed = max(full_speed, 4 * prefix)  # so is a shared prefix
     sizes = [size for halvings in range(16) if (size := full_speed >> halvings) >= smallest]
     sizes = sizes if config.micro_tokens == "auto" else [run.micro_tokens]

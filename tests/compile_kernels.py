@@ -5,6 +5,7 @@
 TRITON_INTERPRET must not be set.
 """
 
+# ruff: noqa: E402
 import json
 import re
 import runpy
@@ -18,6 +19,7 @@ runpy.run_path(str(Path(__file__).parents[1] / "train.py"))  # registers this ch
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
@@ -54,19 +56,19 @@ def launches(dtype):
 def compiled(launch, target):
     """Specialised on its arguments by the code that a real launch goes through."""
     function, backend = launch.kernel.jitted, make_backend(target)
-    options = {"num_warps": launch.warps}
+    options = launch.options()
     bind = create_function_from_signature(function.signature, function.params, backend)
     bound, specialisation, _ = bind(**launch.arguments, **options)
     parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialisation, options)
     return triton.compile(ASTSource(function, signature, constants, attributes), target, parsed.__dict__)
 
 
-def figures(kernel):
+def figures(kernel, card):
     ptx = kernel.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(ptx)
-        card = re.search(r"\.target (\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={card}", source, "-o", Path(folder, "kernel.o")]
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [get_ptxas(card).path, "-v", f"--gpu-name={target}", source, "-o", Path(folder, "kernel.o")]
         said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {
         "name": kernel.name,
@@ -82,5 +84,5 @@ if __name__ == "__main__":
     results = {}
     for card, dtypes in CARDS.items():
         kernels = [compiled(launch, GPUTarget("cuda", card, 32)) for dtype in dtypes for launch in launches(dtype)]
-        results[card] = [figures(kernel) for kernel in {kernel.hash: kernel for kernel in kernels}.values()]
+        results[card] = [figures(kernel, card) for kernel in {kernel.hash: kernel for kernel in kernels}.values()]
     Path(sys.argv[1]).write_text(json.dumps(results))

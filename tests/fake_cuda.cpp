@@ -18,6 +18,7 @@ C10_REGISTER_GUARD_IMPL(CUDA, OneCard);
 struct CUDAHooks : CUDAHooksInterface {  // torch looks it up by this name
   explicit CUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
+  bool isBuilt() const override { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
 };

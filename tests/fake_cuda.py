@@ -111,9 +111,11 @@ def move_to_card(trainer, attention, kernels):
 
 def whole_step(flags, attention="flash", kernels=True, plant=None):
     trainer = train.Trainer(train.join(parse([*flags, "--device", "cpu"]), train.meet()))
+    trainer.hook("on_setup")
     trainer.plan()
     trainer.folder.claim()
     trainer.load(None)
+    trainer.hook("on_start")
     step = next(step for step in trainer.steps() if step is not data.NOT_YET)
     move_to_card(trainer, attention, kernels)
     if plant:
@@ -122,6 +124,7 @@ def whole_step(flags, attention="flash", kernels=True, plant=None):
         card = Card()
         with card, launching.intercepted(card.launch):
             trainer.train_step(dataclasses.replace(step, passes=[batch.to(CARD) for batch in step.passes]))
+    trainer.run.cleanup.close()
     return {"passes": len(step.passes), "waits": card.waits, "strays": card.strays, "kernels": sorted(card.kernels)}
 
 

@@ -1,241 +1,148 @@
-"""What tests/gpu.sh runs: the CUDA path against the fp32 reference, then against transformers + PEFT for speed."""
+"""What tests/gpu.sh runs. A worker goes through the checks; if one kills or hangs it, a new worker goes on."""
 
+import argparse
 import contextlib
-import gc
 import importlib.util
 import io
 import json
-import random
+import os
 import runpy
+import signal
+import subprocess
 import sys
 import time
 import traceback
 from pathlib import Path
 
-STARTED = time.monotonic()
-for package in ("torch", "transformers", "peft", "pyarrow", "tyro", "dotenv"):
-    if not importlib.util.find_spec(package):
-        sys.exit(f"error: every check needs {package}. Install it, or put its wheel in $WHEELS.")
-runpy.run_path(str(Path(__file__).parents[1] / "train.py"))  # registers this checkout as loratrain
-
-import numpy as np  # noqa: E402
-import peft  # noqa: E402
-import torch  # noqa: E402
-import transformers  # noqa: E402
-
-from loratrain import data  # noqa: E402
-from loratrain.launch.bench.measure import run_loratrain  # noqa: E402
-
-import helpers  # noqa: E402
-
-SCRATCH, REHEARSAL = Path(sys.argv[1]), "--rehearse" in sys.argv
-DEVICE = "cpu" if REHEARSAL else "cuda"
-LAST_START_S = 360  # nothing starts later, which keeps the whole under 8 minutes
-NF4, STILL = "--quant.type nf4", "--optim.lr 0"  # fp16 skips steps while its scale settles, so nothing may move
-CHECKS = [  # name, flags of both runs, flags of the run on the card, relative tolerance, what it needs
-    ("fp32", "", "--precision fp32", 1e-4, ""),
-    ("eager attention", "", "--precision fp32 --speed.attention eager", 1e-4, ""),
-    ("checkpointed layers", "", "--precision fp32 --checkpoint-layers all", 1e-4, ""),
-    ("deterministic", "", "--precision fp32 --deterministic", 1e-4, ""),
-    ("tf32", "", "--precision fp32 --speed.tf32", 1e-2, ""),
-    ("bf16 sdpa", "", "--precision bf16 --speed.attention sdpa", 5e-2, ""),
-    ("bf16 flash", "", "--precision bf16 --speed.attention flash", 5e-2, "flash"),
-    (
-        "bf16 flash, no shared prefix",
-        "",
-        "--precision bf16 --speed.attention flash --speed.no-share-prefix",
-        5e-2,
-        "flash",
-    ),
-    ("fp16", STILL, "--precision fp16", 1e-2, ""),
-    ("nf4", NF4, "--precision fp32", 1e-2, "bitsandbytes"),
-    ("nf4 bf16 compiled", NF4, "--precision bf16 --compile.mode on", 5e-2, "bitsandbytes triton"),
-    ("int8", "--quant.type int8", "--precision fp32", 1e-2, ""),
-    ("all weights bf16", "--lora.r 0", "--precision bf16", 5e-2, ""),
-    ("8-bit optimizer", "--optim.type adamw8bit", "--precision fp32", 1e-2, "bitsandbytes"),
-    ("fsdp", "", "--precision fp32 --backend fsdp", 1e-4, ""),
-    ("fsdp offload", "", "--precision fp32 --backend fsdp --fsdp.cpu-offload", 1e-4, ""),
-    ("fsdp nf4 bf16", NF4, "--precision bf16 --backend fsdp", 5e-2, "bitsandbytes"),
-    ("zero2", "", "--precision fp32 --backend deepspeed", 1e-4, "deepspeed"),
-    ("zero3 bf16", "", "--precision bf16 --backend deepspeed --deepspeed.stage 3", 5e-2, "deepspeed"),
-]
-SHAPES = {  # family, vocabulary, width, MLP width, layers, heads, key-value heads, tied
-    "Qwen2.5-0.5B": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
-    "Llama-3.1-8B": ("llama", 128256, 4096, 14336, 32, 32, 8, False),
-    "Llama-3.2-3B": ("llama", 128256, 3072, 8192, 28, 24, 8, True),
-}
-BATCH, WARM_STEPS, STEPS = 16, 2, 6
-outcomes = []
+LAST_START_S, END_S = 480, 570  # no check starts after the first, and whatever still runs is stopped at the second
+LONGEST_CHECK_S = 200
+NO_CARD = 3  # the worker's exit status
 
 
-def lacks(need):
-    if need == "time":
-        return time.monotonic() - STARTED > LAST_START_S
+class Results:
+    """Outcomes by name, kept in a file, which is how a new worker learns where to go on."""
+
+    def __init__(self, folder):
+        self.file = folder / "results.json"
+
+    def read(self):
+        return json.loads(self.file.read_text()) if self.file.exists() else {}
+
+    def note(self, name, outcome, detail="", figures=None):
+        record = {"outcome": outcome, "detail": detail} | ({"figures": figures} if figures else {})
+        self.file.with_suffix(".partial").write_text(json.dumps(self.read() | {name: record}, indent=2))
+        self.file.with_suffix(".partial").replace(self.file)
+
+
+def lacks(need, rehearsal):
+    import torch
+
+    if need == "card":
+        return rehearsal
     if need == "two-cards":
-        return REHEARSAL or torch.cuda.device_count() < 2
+        return rehearsal or torch.cuda.device_count() < 2
     if need == "flash":
-        return REHEARSAL or torch.cuda.get_device_capability()[0] < 8
+        return rehearsal or torch.cuda.get_device_capability()[0] < 8
     return not importlib.util.find_spec(need)
 
 
-def attempt(name, needs, function, *arguments):
-    if missing := [need for need in [*needs.split(), "time"] if lacks(need)]:
-        outcome, detail = "skipped", f"needs {', '.join(missing)}"
-    else:
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                outcome, detail = "passed", function(*arguments) or ""
-        except Exception:
-            outcome, detail = "failed", traceback.format_exc()
-    torch.use_deterministic_algorithms(False)
-    outcomes.append(outcome)
-    print(f"{time.monotonic() - STARTED:4.0f} s  {outcome:8}{name}  {detail}", flush=True)
-
-
-def tiny_flags(*more):
-    flags = [
-        "--model.name",
-        SCRATCH / "tiny",
-        "--model.adapter",
-        SCRATCH / "adapter",
-        "--data.path",
-        SCRATCH / "tiny.jsonl",
-    ]
-    return [*flags, "--fresh", "--max-steps", 6, "--micro-tokens", 300, "--batch-size", 8, *" ".join(more).split()]
-
-
-def compare(run, shared, tolerance):
-    plain = "--device cpu --speed.no-fused --speed.attention eager --speed.no-share-prefix"
-    reference = helpers.train_here(*tiny_flags(shared, plain), "--output-dir", SCRATCH / "reference")
-    for name in ("loss", "grad_norm", "val_loss"):
-        found, expected = np.array(helpers.curve(run, name), float), np.array(helpers.curve(reference, name))
-        counted = np.isfinite(found) if shared == STILL else np.full(len(found), True)
-        assert counted[-1], f"{name} never became finite"
-        np.testing.assert_allclose(found[counted], expected[counted], rtol=tolerance, err_msg=name)
-
-
-def check(shared, own, tolerance):
-    # The card's run comes first: it starts the process group, which must have NCCL.
-    compare(
-        helpers.train_here(*tiny_flags(shared, own), "--device", DEVICE, "--output-dir", SCRATCH / "run"),
-        shared,
-        tolerance,
-    )
-
-
-def check_two_ranks(backends):
-    plan = [
-        helpers.words([*tiny_flags(f"--precision fp32 --backend {name}"), "--output-dir", SCRATCH / name.split()[0]])
-        for name in backends
-    ]
-    (SCRATCH / "plan.json").write_text(json.dumps(plan))
-    done = helpers.torchrun(2, helpers.ROOT / "tests/many_runs.py", SCRATCH / "plan.json")
-    assert done.returncode == 0, done.stdout[-3000:]
-    for flags in plan:
-        compare(flags[-1], "", 1e-4)
-
-
-def check_no_waiting():
-    model = helpers.our_model(SCRATCH / "tiny", SCRATCH / "adapter", dtype=torch.bfloat16, attention="flash").cuda()
-    batch = data.pack(helpers.random_examples([30, 90], prefix=20), share_prefix=True).to(torch.device("cuda", 0))
-    torch.cuda.set_sync_debug_mode("error")
+def attempt(name, function):
+    """The two variables plant a failure, to show that the script outlives it."""
+    if name == os.environ.get("GPU_SH_CRASHES"):
+        os.kill(os.getpid(), signal.SIGKILL)
     try:
-        model(batch).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+        assert name != os.environ.get("GPU_SH_RAISES"), "planted"
+        with contextlib.redirect_stdout(io.StringIO()):
+            return "passed", "", function()
+    except Exception:
+        return "failed", traceback.format_exc(), None
 
 
-def peer_speed(folder, rows):
-    """The fastest of several micro-batch sizes, with rows sorted by length so that little is padding."""
-    with torch.device(DEVICE):
-        dtype = torch.float32 if REHEARSAL else torch.bfloat16
-        base = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(folder), dtype=dtype
-        )
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, fused=True)
+def work(options):
+    runpy.run_path(str(Path(__file__).parents[1] / "train.py"))  # registers this checkout as loratrain
+    import torch
 
-    def step(examples, size):
-        examples = sorted(examples, key=lambda row: len(row.tokens))
-        for start in range(0, BATCH, size):
-            part = examples[start : start + size]
-            tokens = [torch.tensor(row.tokens).long() for row in part]
-            labels = [ids.masked_fill(~torch.tensor(row.trained), -100) for ids, row in zip(tokens, part, strict=True)]
-            # Padded on the right under a causal mask, so no attention mask slows its kernel.
-            inputs, labels = (
-                torch.nn.utils.rnn.pad_sequence(x, True, pad).to(DEVICE) for x, pad in ((tokens, 0), (labels, -100))
-            )
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=not REHEARSAL):
-                model(input_ids=inputs, labels=labels, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0).item()
-        optimizer.step()
-        optimizer.zero_grad()
+    if not options.rehearse and not torch.cuda.is_available():
+        sys.exit(NO_CARD)
+    import gpu_benchmarks
+    import gpu_checks
 
-    speeds, timed = {}, rows[WARM_STEPS * BATCH :]
-    for size in (2, 4, 8):
+    device, results = "cpu" if options.rehearse else "cuda", Results(options.figures)
+    checks = gpu_checks.Checks(options.scratch, device)
+    benchmarks = gpu_benchmarks.Benchmarks(options.scratch, device, options.figures)
+    in_order = [checks.machine(), *checks.main(), *benchmarks.main(), *checks.more(), *benchmarks.more()]
+    for name, needs, function in in_order:
+        if name in results.read():
+            continue
+        missing = [need for need in needs.split() if lacks(need, options.rehearse)]
+        if time.time() - options.started > LAST_START_S and not options.rehearse:
+            missing.append("more time")
+        if missing:
+            outcome, detail, figures = "skipped", f"needs {', '.join(missing)}", None
+        else:
+            results.note(name, "running")
+            outcome, detail, figures = attempt(name, function)
+        results.note(name, outcome, detail, figures)
+        print(f"{time.time() - options.started:4.0f} s  {outcome:8}{name}  {detail or figures or ''}", flush=True)
+        torch.use_deterministic_algorithms(False)
+        if device == "cuda":
+            torch.cuda.synchronize()  # after a bad access this raises for good, and a new worker takes over
+
+
+def run_worker(results, started, deadline):
+    """Returns its exit status."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--started", str(started)]
+    launched = time.time()
+    with subprocess.Popen(command, start_new_session=True) as worker:
         try:
-            step(rows[:BATCH], size)
-            started = time.perf_counter()
-            for start in range(0, len(timed), BATCH):
-                step(timed[start : start + BATCH], size)
-            speeds[size] = sum(len(row.tokens) for row in timed) / (time.perf_counter() - started)
-        except torch.OutOfMemoryError:
+            while worker.poll() is None and time.time() < deadline:
+                last_news = max(launched, results.file.stat().st_mtime if results.file.exists() else 0)
+                if time.time() - last_news > LONGEST_CHECK_S:
+                    break
+                time.sleep(0.2)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)  # with whatever it has started
+    return worker.returncode
+
+
+def supervise(options):
+    for package in ("torch", "transformers", "peft", "pyarrow", "tyro", "dotenv"):
+        if not importlib.util.find_spec(package):
+            sys.exit(f"error: every check needs {package}. Install it, or put its wheel in $WHEELS.")
+    if options.rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
+    options.figures.mkdir(parents=True, exist_ok=True)
+    results, started = Results(options.figures), time.time()
+    results.file.unlink(missing_ok=True)
+    deadline = float("inf") if options.rehearse else started + END_S
+    while time.time() < deadline:
+        done = len(results.read())
+        status = run_worker(results, started, deadline)
+        if status == NO_CARD:
+            sys.exit("error: torch sees no CUDA device. To try this script on a CPU, add --rehearse.")
+        for name, record in results.read().items():
+            if record["outcome"] == "running":
+                results.note(name, "failed", f"its process died or hung, and ended with status {status}")
+                print(f"{time.time() - started:4.0f} s  failed  {name}  its process died or hung", flush=True)
+        if status == 0:
             break
-    assert speeds, "the peer does not fit on this card"
-    return max(speeds.values())
-
-
-def benchmark(name, shape):
-    keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    keys += " tie_word_embeddings"
-    folder = SCRATCH / name
-    transformers.AutoConfig.for_model(shape[0], **dict(zip(keys.split(), shape[1:], strict=True))).save_pretrained(
-        folder
-    )
-    helpers.tiny_tokenizer().save_pretrained(folder)
-    flags = ["--model.name", folder, "--data.path", SCRATCH / "long.jsonl", "--split.val", 0, "--data.no-shuffle"]
-    gc.collect()
-    torch.cuda.empty_cache()
-    settings = ["--batch-size", BATCH, "--device", DEVICE, "--compile.mode", "off" if lacks("triton") else "on"]
-    ours = run_loratrain(
-        [*flags, *settings], folder / "run", plugins=[helpers.ROOT / "tests/random_weights.py"], warm_steps=WARM_STEPS
-    )
-    theirs = peer_speed(folder, list(helpers.prepared(*flags).train))
-    planned = helpers.result(folder / "run")["chosen"]["estimated_peak_bytes"]
-    return (
-        f"{ours.tokens_per_s:,.0f} tokens/s, {ours.tokens_per_s / theirs:.2f}x transformers + PEFT, "
-        f"{ours.floor_share:.0%} of the matrix rate; {ours.peak_bytes / 1e9:.1f} GB, planned {planned / 1e9:.1f}"
-    )
-
-
-def main():
-    if not REHEARSAL and not torch.cuda.is_available():
-        sys.exit("error: torch sees no CUDA device. To try this script on a CPU, add --rehearse.")
-    print(f"{'rehearsal on a CPU' if REHEARSAL else torch.cuda.get_device_name()}, torch {torch.__version__}")
-    transformers.logging.disable_progress_bar()
-    helpers.save_model("llama", SCRATCH / "tiny")
-    helpers.save_adapter(SCRATCH / "tiny", SCRATCH / "adapter")
-    helpers.write_rows(SCRATCH / "tiny.jsonl", helpers.uneven_chats(60))
-    chance = random.Random(0)
-
-    def text(shortest, longest):
-        return " ".join(chance.choices(helpers.WORDS, k=chance.randint(shortest, longest) // (10 if REHEARSAL else 1)))
-
-    helpers.write_rows(
-        SCRATCH / "long.jsonl", [helpers.chat(text(100, 600), text(200, 1000)) for _ in range(BATCH * STEPS)]
-    )
-
-    for name, shared, own, tolerance, needs in CHECKS:
-        attempt(name, needs, check, shared, own, tolerance)
-    attempt("no waiting for the card inside a pass", "flash", check_no_waiting)
-    backends = ["ddp", "fsdp"] + ["deepspeed --deepspeed.stage 3"] * (not lacks("deepspeed"))
-    attempt("two ranks over NCCL", "two-cards", check_two_ranks, backends)
-    for name, shape in ({"tiny-shape": ("qwen2", 400, 64, 128, 2, 4, 2, True)} if REHEARSAL else SHAPES).items():
-        attempt(f"benchmark {name}", "", benchmark, name, shape)
+        if len(results.read()) == done:
+            sys.exit("error: the checks could not start. The cause is above.")
+    outcomes = [record["outcome"] for record in results.read().values()]
     print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in ("passed", "failed", "skipped")))
+    print(f"Figures and profiles: {options.figures}")
     sys.exit("failed" in outcomes)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(prog="tests/gpu.sh")
+    parser.add_argument("scratch", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
+    parser.add_argument("--rehearse", action="store_true", help="on a CPU, with tiny shapes")
+    parser.add_argument("--figures", type=Path, default=Path("runs/gpu"), help="the folder for results and profiles")
+    arguments = parser.parse_args()
+    if arguments.started:
+        work(arguments)
+    else:
+        supervise(arguments)

@@ -49,6 +49,10 @@ VARIANTS = {  # name: (flags, backends)
         MAIN,
     ),
     "foreign": ("--model.name {neox} --plugins transformers --quant.type fp4 --checkpoint-layers 1", MAIN),
+    "triton": (
+        "--speed.kernels triton --quant.type nf4 --checkpoint-layers 1 --max-steps 2 --batch-size 4",
+        ["ddp", "fsdp-full", "zero3-json"],
+    ),
     "bf16": ("--precision bf16", MAIN),
     "fp16": ("--precision fp16 --quant.type nf4", MAIN),
 }
@@ -75,8 +79,9 @@ class Runs:
         names |= {name: self.models(name) for name in ("llama", "gpt2", "gemma3", "neox", "llama-bf16")}
         return [*(word.format(**names) for word in text.split()), "--output-dir", str(self.folder / output)]
 
-    def on_ranks(self, ranks, cases):
-        return many_runs(ranks, self.folder, [self.flags(*case, f"{ranks}-{'-'.join(case)}") for case in cases])
+    def on_ranks(self, ranks, cases, others=()):
+        plan = [self.flags(*case, f"{ranks}-{'-'.join(case)}") for case in cases]
+        return many_runs(ranks, self.folder, [*plan, *others])
 
     def alone(self, variant):
         if not (self.folder / variant).exists():
@@ -85,7 +90,7 @@ class Runs:
                 if variant == "stopped"
                 else ["--micro-tokens", 9999, "--checkpoint-layers", 0, "--compile.mode", "off"]
             )
-            train_here(*self.flags(variant, "ddp", variant), *whole_steps)
+            train_here(*self.flags(variant, "ddp", variant), *whole_steps, "--speed.kernels", "torch")
         return self.folder / variant
 
     def assert_same(self, run, variant):
@@ -104,9 +109,18 @@ def runs(tmp_path_factory, models):
     return Runs(tmp_path_factory.mktemp("backends"), models)
 
 
+def with_dropout(runs, kernels, backend):
+    """Each rank and pass has masks of its own, so this can be compared only with a run on as many ranks."""
+    flags = runs.flags("triton", backend, f"dropout-{kernels}-{backend}")
+    return [*flags, "--lora.dropout", 0.2, "--speed.kernels", kernels, "--max-steps", 1, "--data.val-path", "None"]
+
+
+DROPOUT_CASES = [("torch", "ddp"), ("triton", "ddp"), ("triton", "fsdp-full"), ("triton", "zero3-json")]
+
+
 @pytest.fixture(scope="module")
 def two_ranks(runs):
-    return runs.on_ranks(2, CASES)
+    return runs.on_ranks(2, CASES, [with_dropout(runs, *case) for case in DROPOUT_CASES])
 
 
 def probes(runs, variant, backend):
@@ -116,6 +130,14 @@ def probes(runs, variant, backend):
 @pytest.mark.parametrize(("variant", "backend"), CASES)
 def test_two_ranks_equal_one_process(runs, two_ranks, variant, backend):
     runs.assert_same(runs.folder / f"2-{variant}-{backend}", variant)
+
+
+def test_the_kernels_give_the_torch_paths_gradient_with_dropout_under_each_backend(runs, two_ranks):
+    expected, *others = (runs.folder / f"dropout-{kernels}-{backend}" for kernels, backend in DROPOUT_CASES)
+    assert curve(expected, "grad_norm") != pytest.approx(curve(runs.alone("triton"), "grad_norm")[:1], rel=1e-3)
+    for run in others:
+        assert result(run)["chosen"]["kernels"] == "triton"
+        assert curve(run, "grad_norm") == pytest.approx(curve(expected, "grad_norm"), rel=1e-4)
 
 
 def test_the_variants_do_what_they_are_there_for(runs, two_ranks):

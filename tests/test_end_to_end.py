@@ -141,5 +141,20 @@ def test_the_load_and_generate_benchmarks(llama, chats):
     assert "8 of 8" in must(*bench, "generate", "--model", llama, "--data", chats, "--tokens", 5)
 
 
-def test_the_gpu_script_in_rehearsal():
-    assert " 0 failed" in must("bash", ROOT / "tests/gpu.sh", "--rehearse", env=os.environ | {"PYTHON": sys.executable})
+def test_the_gpu_script_in_rehearsal_from_the_wheels_that_it_gathers():
+    script, environment = ["bash", ROOT / "tests/gpu.sh"], os.environ | {"PYTHON": sys.executable}
+    must(*script, "--gather-wheels", "wheels", env=environment)
+    wheels = list(Path("wheels").glob("*.whl"))
+    assert {"bitsandbytes", "python_dotenv", "tyro"} <= {wheel.name.partition("-")[0] for wheel in wheels}
+    assert sum(wheel.stat().st_size for wheel in wheels) < 60e6
+
+    # A check that raises, and one that takes its process with it, must not stop those after them.
+    planted = {"GPU_SH_RAISES": "fp32", "GPU_SH_CRASHES": "eager attention", "WHEELS": "wheels"}
+    done = launch(*script, "--rehearse", "--figures", "figures", env=environment | planted)
+    results = json.loads(Path("figures/results.json").read_text())
+    failed = [name for name, found in results.items() if found["outcome"] == "failed"]
+    assert (done.returncode, failed) == (1, ["fp32", "eager attention"]), done.stdout[-6000:]
+    for name in ("kernels nf4 bf16", "generation", "resume", "dpo", "grpo", "sliding windows", "long shared prefix"):
+        assert results[name]["outcome"] == "passed"
+    assert results["benchmark tiny QLoRA"]["figures"]["times_peft"] > 0
+    assert "aten::mm" in Path("figures/profile-tiny-QLoRA.txt").read_text()

@@ -28,19 +28,62 @@ def test_layers_with_no_adapter_pass_gradients_on(llama, tmp_path, targets):
     assert_close(gradients(our_model(llama, adapter), batch), gradients(our_model(llama, adapter, **REFERENCE), batch))
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["tiled", "sdpa", "eager"])
 def test_a_shared_prefix_gives_the_gradients_of_separate_rows(llama, tmp_path, attention):
     adapter, rows = save_adapter(llama, tmp_path), random_examples([150, 3, 70], prefix=80)
     shared = gradients(our_model(llama, adapter, attention=attention), data.pack(rows, share_prefix=True))
     assert_close(shared, gradients(our_model(llama, adapter, **REFERENCE), data.pack(rows)))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.015)])
-def test_half_precision_stays_near_fp32_with_fp32_adapters(llama, tmp_path, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "native", "tolerance"),
+    [(torch.bfloat16, True, 0.1), (torch.bfloat16, False, 0.1), (torch.float16, False, 0.015)],
+)
+def test_half_precision_stays_near_fp32_with_fp32_adapters(llama, tmp_path, monkeypatch, dtype, native, tolerance):
+    monkeypatch.setattr(fused.products, "CPU_HAS_BF16", native)
     adapter, batch = save_adapter(llama, tmp_path), data.pack(random_examples([60, 20]))
     half = gradients(our_model(llama, adapter, dtype=dtype), batch)
     assert {grad.dtype for grad in half.values()} == {torch.float32}
     assert_close(half, gradients(our_model(llama, adapter, **REFERENCE), batch), tolerance)
+
+
+@pytest.mark.parametrize("nf4", [False, True])
+def test_products_through_onednn_give_the_references_gradients(llama, tmp_path, monkeypatch, nf4):
+    adapter, batch = save_adapter(llama, tmp_path), data.pack(random_examples([60, 20]))
+    expected = gradients(our_model(llama, adapter, nf4, **REFERENCE), batch)
+    monkeypatch.setattr(fused.products, "ONEDNN_FOR_FP32", True)
+    assert_close(gradients(our_model(llama, adapter, nf4), batch), expected)
+
+
+def test_adapters_of_unlike_rank_or_scale_on_one_input(llama, tmp_path):
+    def unlike(**options):
+        model = our_model(llama, save_adapter(llama, tmp_path), **options)
+        model.blocks[0].qkv[1].scale = 0.5
+        layer = model.blocks[1].up[0]
+        layer.lora_A.data, layer.lora_B.data = layer.lora_A[:3].clone(), layer.lora_B[:, :3].clone()
+        return model
+
+    batch = data.pack(random_examples([30, 9]))
+    assert_close(gradients(unlike(), batch), gradients(unlike(**REFERENCE), batch))
+
+
+def test_casts_last_for_a_step_unless_the_adapters_change(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(fused.products, "CPU_HAS_BF16", True)
+    model = our_model(llama, save_adapter(llama, tmp_path), dtype=torch.bfloat16).train()
+    batch, weight = data.pack(random_examples([30])), model.blocks[0].qkv[2].lora_B
+    with fused.projection.adapters_cast_once():
+        first = model(batch)
+        weight.data.mul_(2)  # behind autograd's back, which shows that the cast is kept
+        assert torch.equal(model(batch), first)
+        with torch.no_grad():
+            assert not torch.equal(model(batch), first)
+        fused.projection.forget_casts()
+        assert not torch.equal(model(batch), first)
+        with torch.no_grad():
+            weight.div_(2)
+        assert torch.equal(model(batch), first)
+    weight.data.mul_(2)
+    assert not torch.equal(model(batch), first)
 
 
 def test_the_chunked_loss_over_many_slices_and_large_logits(monkeypatch):

@@ -98,7 +98,7 @@ def test_gated_activations(dtype, tolerance, width, make, kind):
 @pytest.mark.parametrize("vocabulary", [7, 769])  # the last slice of 769 has one word
 def test_loss(monkeypatch, dtype, tolerance, vocabulary):
     monkeypatch.setitem(fused.LOGITS_AT_A_TIME, "cpu", 1)
-    monkeypatch.setattr(fused.loss, "working_dtype", lambda x: x.dtype)  # as on a card
+    monkeypatch.setattr(fused.products, "CPU_HAS_BF16", True)  # as on a card
     torch.manual_seed(0)
     spread = 8 if dtype == torch.float32 else 0.3  # in fp32, logits past the range of exp
     weight = strided(vocabulary, 24, dtype=dtype) * spread

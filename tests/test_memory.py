@@ -28,10 +28,15 @@ def plan(llama, monkeypatch):
 
 def test_less_memory_first_shortens_passes_then_checkpoints_then_refuses_before_loading(plan, monkeypatch):
     plans = [plan()]
-    while len(plans) < 3:
+    while len(plans) < 4:
         plans.append(plan("--memory.limit-gb", (plans[-1]["estimated_peak_bytes"] - 1) / 1e9))
-    assert [(one["micro_tokens"], one["checkpoint_layers"]) for one in plans] == [(512, 0), (256, 0), (256, 1)]
-    assert [one["loss"] for one in plans] == pytest.approx([plans[0]["loss"]] * 3, rel=1e-5)
+    assert [(one["micro_tokens"], one["checkpoint_layers"]) for one in plans] == [
+        (1024, 0),
+        (512, 0),
+        (256, 0),
+        (256, 1),
+    ]
+    assert [one["loss"] for one in plans] == pytest.approx([plans[0]["loss"]] * 4, rel=1e-5)
     monkeypatch.delattr(lora, "settle")
     with pytest.raises(InputError, match=r"needs about .* --quant\.type nf4.*--backend fsdp.*--data\.max-length"):
         plan("--memory.limit-gb", 0.1)

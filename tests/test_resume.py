@@ -119,11 +119,11 @@ def test_a_resume_on_the_same_layout_keeps_its_memory_plan(flags):
     flags += ["--micro-tokens", "auto"]
     Path("tight.py").write_text(
         "from loratrain.plugins import Plugin\nclass Tight(Plugin):\n"
-        "    def on_start(self, run):\n        run.state['memory']['plan'] = [256, 1]\n"
+        "    def on_start(self, run):\n        run.state['memory']['plan'] = [300, 1]\n"
     )
     assert result(train_here(*flags, "--plugins", "tight.py", "--mishap.step", 3))["chosen"]["micro_tokens"] == 1024
     chosen = result(train_here(*flags, "--mishap.step", 5))["chosen"]
-    assert (chosen["micro_tokens"], chosen["checkpoint_layers"]) == (256, 1)
+    assert (chosen["micro_tokens"], chosen["checkpoint_layers"]) == (300, 1)
     assert result(train_here(*flags, "--precision", "bf16", "--mishap.step", 6))["chosen"]["micro_tokens"] == 1024
 
 

@@ -5,6 +5,12 @@ At its exit, Python takes torch's object graph apart, which is a quarter of a ti
 
 import atexit
 import gc
+import os
 import sys
 
-atexit.register(lambda: "torch" in sys.modules and gc.freeze())
+
+@atexit.register
+def leave_quickly():
+    if "torch" in sys.modules:
+        gc.freeze()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Triton's bindings would now list their objects as leaked

@@ -1,0 +1,173 @@
+"""For tests/gpu.sh: tiny models on the card, against the plain fp32 path on the CPU."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import time
+
+import numpy as np
+import torch
+import transformers
+
+from loratrain import data, fused, tuning
+from loratrain.fused import checks
+from loratrain.model import generate
+
+import helpers
+from objectives import task_flags
+
+PLAIN = "--device cpu --precision fp32 --speed.no-fused --speed.attention eager --speed.no-share-prefix"
+NF4, STILL = "--quant.type nf4", "--optim.lr 0"  # fp16 skips steps while its scale settles, so nothing may move
+FP32, BF16, TRITON = "--precision fp32", "--precision bf16", "--speed.kernels triton --max-steps 2"
+MAIN = [  # name, flags of both runs, flags of the run on the card, relative tolerance, what it needs
+    ("fp32", "", f"{FP32} --speed.kernels torch", 1e-4, ""),
+    ("eager attention", "", f"{FP32} --speed.attention eager", 1e-4, ""),
+    ("kernels fp32", TRITON, FP32, 1e-4, "triton"),
+    ("kernels nf4 bf16", f"{NF4} {TRITON}", f"{BF16} --checkpoint-layers 1", 5e-2, "triton bitsandbytes"),
+    ("bf16 flash", "", f"{BF16} --speed.attention flash", 5e-2, "flash"),
+    ("nf4", NF4, FP32, 1e-2, "bitsandbytes"),
+    ("sliding windows", "--model.name {scratch}/gemma3 --model.adapter None", BF16, 5e-2, ""),
+    ("long shared prefix", "--data.system " + "cat," * 100 + " --micro-tokens 900", BF16, 5e-2, ""),
+    ("fsdp nf4 bf16", NF4, f"{BF16} --backend fsdp", 5e-2, "bitsandbytes"),
+]
+MORE = [
+    ("checkpointed layers", "", f"{FP32} --checkpoint-layers all", 1e-4, ""),
+    ("deterministic", "", f"{FP32} --deterministic", 1e-4, ""),
+    ("tf32", "", f"{FP32} --speed.tf32", 1e-2, ""),
+    ("bf16 sdpa", "", f"{BF16} --speed.attention sdpa", 5e-2, ""),
+    ("bf16, no shared prefix", "", f"{BF16} --speed.no-share-prefix", 5e-2, ""),
+    ("fp16", STILL, "--precision fp16", 1e-2, ""),
+    ("int8", "--quant.type int8", FP32, 1e-2, ""),
+    ("all weights bf16", "--lora.r 0 --model.adapter None", BF16, 5e-2, ""),
+    ("8-bit optimizer", "--optim.type adamw8bit", FP32, 1e-2, "bitsandbytes"),
+    ("fsdp", "", f"{FP32} --backend fsdp", 1e-4, ""),
+    ("fsdp offload", "", f"{FP32} --backend fsdp --fsdp.cpu-offload", 1e-4, ""),
+    ("zero2", "", f"{FP32} --backend deepspeed", 1e-4, "deepspeed"),
+    ("zero3 bf16", "", f"{BF16} --backend deepspeed --deepspeed.stage 3", 5e-2, "deepspeed"),
+    ("nf4 bf16 compiled", NF4, f"{BF16} --compile.mode on", 5e-2, "bitsandbytes triton card"),
+]
+
+
+class Checks:
+    """`main` and `more` give each check as its name, what it needs, and a function that returns figures or None."""
+
+    def __init__(self, scratch, device):
+        self.scratch, self.device, self.references = scratch, device, {}
+        transformers.logging.disable_progress_bar()
+        for name in ("llama", "gemma3"):
+            helpers.save_model(name, scratch / name)
+        helpers.save_adapter(scratch / "llama", scratch / "adapter")
+        helpers.write_rows(scratch / "tiny.jsonl", helpers.uneven_chats(60))
+
+    def machine(self):
+        def describe():
+            packages = [name for name in ("torch", "triton", "bitsandbytes") if importlib.util.find_spec(name)]
+            card = torch.cuda.get_device_name() if self.device == "cuda" else "a rehearsal on a CPU"
+            return {"device": card} | {name: importlib.metadata.version(name) for name in packages}
+
+        return "machine", "", describe
+
+    def main(self):
+        return [
+            ("start-up checks at 8B", "card triton bitsandbytes", self.start_up_checks),
+            *self.curves(MAIN),
+            ("generation", "", self.generation),
+            ("resume", "", self.resume),
+            ("dpo", "", functools.partial(self.objective, "dpo", BF16, 1e-1)),
+            ("grpo", "", functools.partial(self.objective, "grpo", FP32, 1e-2)),  # bf16 would sample other tokens
+            ("no waiting for the card inside a pass", "flash triton", self.no_waiting),
+            ("past 2^31 elements", "card triton", self.huge),
+        ]
+
+    def more(self):
+        return [*self.curves(MORE), ("two ranks over NCCL", "two-cards", self.two_ranks)]
+
+    def curves(self, table):
+        return [(name, needs, functools.partial(self.curve, *check)) for name, *check, needs in table]
+
+    def flags(self, *more):
+        text = "--model.name {scratch}/llama --model.adapter {scratch}/adapter --data.path {scratch}/tiny.jsonl"
+        text += " --max-steps 6 --micro-tokens 300 --batch-size 8 --optim.schedule constant --optim.warmup 0"
+        return [word.format(scratch=self.scratch) for word in " ".join([text, *more]).split()]
+
+    def train(self, flags, folder):
+        return helpers.train_here(*flags, "--output-dir", self.scratch / folder)
+
+    def compare(self, run, flags, tolerance, names=("loss", "grad_norm", "val_loss")):
+        """Call it after the card's run, which starts the process group: that must have NCCL."""
+        key = tuple(map(str, flags))
+        if key not in self.references:
+            folder = f"reference-{len(self.references)}"
+            self.references[key] = self.train([*flags, *PLAIN.split(), "--fresh"], folder)
+        for name in names:
+            found = np.array(helpers.curve(run, name), float)
+            expected = np.array(helpers.curve(self.references[key], name))
+            counted = np.isfinite(found) if helpers.curve(run, "loss_scale") else np.full(len(found), True)
+            assert counted[-1], f"{name} never became finite"
+            np.testing.assert_allclose(found[counted], expected[counted], rtol=tolerance, err_msg=name)
+        return {name: helpers.result(run)["chosen"][name] for name in ("attention", "triton_kernels")}
+
+    def curve(self, shared, own, tolerance):
+        run = self.train(self.flags(shared, own, f"--device {self.device} --fresh"), "run")
+        return self.compare(run, self.flags(shared), tolerance)
+
+    def resume(self):
+        flags = self.flags(FP32, f"--device {self.device}")
+        self.train([*flags, "--max-steps", 3], "resumed")
+        return self.compare(self.train(flags, "resumed"), self.flags(), 1e-4, ("loss", "grad_norm"))
+
+    def objective(self, task, precision, tolerance):
+        flags = [*self.flags(), *task_flags(task, self.scratch), "--max-steps", 2, "--optim.lr", 1e-4]
+        run = self.train([*flags, *precision.split(), "--device", self.device], task)
+        return self.compare(run, flags, tolerance, ("grad_norm", "tokens"))
+
+    def two_ranks(self):
+        backends = ["ddp", "fsdp"]
+        if importlib.util.find_spec("deepspeed"):
+            backends.append("deepspeed --deepspeed.stage 3")
+        plan = [self.flags(FP32, f"--backend {name} --output-dir {{scratch}}/{name.split()[0]}") for name in backends]
+        (self.scratch / "plan.json").write_text(json.dumps(plan))
+        done = helpers.torchrun(2, helpers.ROOT / "tests/many_runs.py", self.scratch / "plan.json")
+        assert done.returncode == 0, done.stdout[-3000:]
+        for flags in plan:
+            self.compare(flags[-1], self.flags(), 1e-4)
+
+    def with_kernels(self, **options):
+        model = helpers.our_model(self.scratch / "llama", self.scratch / "adapter", **options).to(self.device)
+        if importlib.util.find_spec("triton"):
+            tuning.use_kernels(model, frozenset(tuning.useful_kernels(model)))
+        return model
+
+    def generation(self):
+        plain = helpers.our_model(self.scratch / "llama", self.scratch / "adapter", fast=False, attention="eager")
+        prompts = [row.tokens.tolist() for row in helpers.random_examples([5, 40, 17])]
+        found = list(generate(self.with_kernels(), plain.shape, prompts, 8, [], torch.device(self.device)))
+        assert found == list(generate(plain, plain.shape, prompts, 8, [], helpers.CPU))
+
+    def no_waiting(self):
+        model = self.with_kernels(dtype=torch.bfloat16, attention="flash")
+        batch = data.pack(helpers.random_examples([9, 30, 5], prefix=90), share_prefix=True).to(torch.device("cuda", 0))
+        model(batch).sum().backward()  # which compiles the kernels
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            model(batch).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def start_up_checks(self):
+        """Returns the seconds that each takes, compiling included."""
+        has_bf16, seconds = torch.cuda.is_bf16_supported(False), {}
+        sizes = 128256, 4096, 14336, 32, 8, 128, 128, (4096,), 1e-5, False, (("nf4", True),)
+        shapes = checks.Shapes(torch.device("cuda", 0), torch.bfloat16 if has_bf16 else torch.float16, *sizes)
+        for name in (name for name in checks.CHECKS if has_bf16 or name != "flash"):
+            started = time.perf_counter()
+            checks.check(name, shapes)
+            seconds[name] = round(time.perf_counter() - started, 1)
+        return seconds
+
+    def huge(self):
+        x = torch.randn(2**19 + 8, 4096, device="cuda", dtype=torch.float16)
+        norm = fused.TritonRmsNorm(1e-5)
+        for operation in (lambda rows: norm.forward(rows, x[0]), lambda rows: fused.triton_swiglu.forward(rows, rows)):
+            assert torch.equal(operation(x)[-8:], operation(x[-8:]))
