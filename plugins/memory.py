@@ -80,10 +80,10 @@ def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
         full_speed, smallest = min(16384, max(4096, 2**24 // run.architecture.width // 1024 * 1024)), 1024
     elif run.base_shards > 1:  # a sharded base is gathered in every pass, so those runs want longer ones
         full_speed, smallest = 2048, 256
-    elif run.dtype.itemsize == 4 and run.architecture.width >= 512:  # products this slow hide the cost of a pass
-        full_speed, smallest = 512, 256
-    else:
+    elif run.architecture.width < 512:
         full_speed, smallest = 1024, 256
+    else:  # the slower the products, the fewer tokens it takes to hide what a pass costs besides
+        full_speed, smallest = 512 if run.dtype.itemsize == 4 else 768, 256
     full_speed = max(full_speed, 4 * prefix)  # so is a shared prefix
     sizes = [size for halvings in range(16) if (size := full_speed >> halvings) >= smallest]
     sizes = sizes if config.micro_tokens == "auto" else [run.micro_tokens]

@@ -34,7 +34,7 @@ def spoiling(name, written):
     def launcher(launch):
         launch.run()
         if launch.kernel.function.__name__ == name and launch.arguments[written] is not None:
-            launch.arguments[written].mul_(1.3 if launch.arguments[written].itemsize == 2 else 1.01)
+            launch.arguments[written].mul_(1.5 if launch.arguments[written].itemsize == 2 else 1.01)
 
     return launching.intercepted(launcher)
 
