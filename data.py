@@ -39,7 +39,8 @@ class Documents:
     key_index: Tensor | None  # [sum(key_lengths)] the token that each key is; None if no document has context
     bounds: Tensor  # [documents + 1] running sums of the lengths, as flash attention takes them
     key_bounds: Tensor
-    apart: Documents | None = None  # if the first document is context to all the others: the same ones without that
+    # If all the others see the first document, as [P], [P a], [P b]: the same without it, as [P], [a], [b].
+    apart: Documents | None = None
 
     @classmethod
     def of(cls, lengths: list[int], key_lengths: list[int], key_index: Tensor | None = None) -> Documents:

@@ -108,19 +108,31 @@ class Linear(nn.Module, UsesKernels):
 
     # The frozen half of fused.project. The weight is handed in: backward must use the one it saved.
 
-    def base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
-        is_dense = self.quant == "none"
-        y = product(x, weight.T, add_to) if is_dense else self._quantised_product(x, weight, True, add_to)
-        return y if self.bias is None else y.add_(self.bias)
+    def base_forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._forward_onto(x, weight, None)
+
+    def add_base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor:
+        """add_to + base_forward, within the one product unless a subclass has a base_forward of its own."""
+        if type(self).base_forward is Linear.base_forward:
+            return self._forward_onto(x, weight, add_to)
+        y = self.base_forward(x, weight)
+        return y if add_to is None else add_to.add_(y)
 
     def base_backward(self, grad: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor:
         if self.quant == "none":
             return product(grad, weight, add_to)
-        return self._quantised_product(grad, weight, False, add_to)
+        return self._quantised_product(grad, weight, add_to, forward=False)
 
-    def _quantised_product(self, x: Tensor, codes: Tensor, forward: bool, add_to: Tensor | None) -> Tensor:
+    def _forward_onto(self, x: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor:
+        is_dense = self.quant == "none"
+        y = product(x, weight.T, add_to) if is_dense else self._quantised_product(x, weight, add_to, forward=True)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def _quantised_product(self, x: Tensor, codes: Tensor, add_to: Tensor | None, *, forward: bool) -> Tensor:
         width, dtype = self.out_features if forward else self.in_features, self.compute_dtype or x.dtype
-        return quantised_product(x, codes, self.scales(), self.quant, width, forward, dtype, self.triton, add_to)
+        return quantised_product(
+            x, codes, self.scales(), self.quant, width, dtype, forward=forward, triton=self.triton, add_to=add_to
+        )
 
 
 class Embedding(nn.Module):

@@ -164,18 +164,27 @@ class Norm(nn.Module, UsesKernels):
 
     def kernels_wanted(self) -> set[str]:
         """The kernel gives its weight no gradient, and does not stand in for a step that a plugin has set."""
-        suits = self.bias is None and not self.weight.requires_grad and self.step is self.torch_step
+        suits = self.bias is None and not self.weight.requires_grad and self.has_its_own_step()
         return {"rms_norm"} if suits else set()
 
     def use_kernels(self, names: Collection[str]) -> None:
-        if not self.kernels_wanted().isdisjoint(names):
-            self.step = self.triton_step
+        if self.has_its_own_step():
+            self.step = self.triton_step if self.kernels_wanted().intersection(names) else self.torch_step
+
+    def has_its_own_step(self) -> bool:
+        return self.step is self.torch_step or self.step is self.triton_step
 
     def inputs(self, x: Tensor) -> tuple[Tensor, ...]:
         return (x, self.weight) if self.bias is None else (x, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.step(*self.inputs(x))[0]
+
+
+GATED_ACTIVATIONS: dict[str, tuple[fused.CheapStep, fused.CheapStep]] = {
+    "swiglu": (fused.swiglu, fused.triton_swiglu),
+    "geglu": (fused.geglu, fused.triton_geglu),
+}
 
 
 class Block(nn.Module, UsesKernels):
@@ -206,16 +215,17 @@ class Block(nn.Module, UsesKernels):
 
     def kernels_wanted(self) -> set[str]:
         """None in place of what a plugin has changed."""
-        names = {"rope"} if self.shape.rope and type(self) is Block else set()
-        if self.shape.mlp != "gelu" and self.activation is getattr(fused, self.shape.mlp):
+        names = {"rope"} if self.shape.rope and type(self) is Block and "turned" not in vars(self) else set()
+        if self.activation in GATED_ACTIVATIONS.get(self.shape.mlp, ()):
             names.add(self.shape.mlp)
         return names
 
     def use_kernels(self, names: Collection[str]) -> None:
-        chosen = self.kernels_wanted().intersection(names)
-        self.triton_rope = "rope" in chosen
-        if self.shape.mlp in chosen:
-            self.activation = {"swiglu": fused.triton_swiglu, "geglu": fused.triton_geglu}[self.shape.mlp]
+        wanted, mlp = self.kernels_wanted(), self.shape.mlp
+        self.triton_rope = "rope" in wanted and "rope" in names
+        if mlp in wanted:
+            in_torch, in_triton = GATED_ACTIVATIONS[mlp]
+            self.activation = in_triton if mlp in names else in_torch
 
     def forward(self, x: Tensor, *rest: Any) -> Tensor:
         if self.checkpointed and torch.is_grad_enabled():

@@ -385,6 +385,7 @@ class Trainer:
         self.hook = Hooks(run)
         self.progress = checkpoint.Progress(first_loss_scale(run.dtype))
         self.folder = checkpoint.RunFolder(run)
+        self.shares_casts = tuning.has_only_built_ins(run.config)
         self.weights_were_set = False  # by a plugin, since the last validation
         run.end = self.end
 
@@ -448,7 +449,7 @@ class Trainer:
         model, chosen = self.network.model, run.result["chosen"]
         run.state = resumed.state["plugins"] if resumed else {}
         if resumed:
-            chosen["precision"] = tuning.precision_on_resume(run, resumed.state["result"]["chosen"]["precision"])
+            chosen["precision"] = tuning.precision_on_resume(run, resumed.state["result"]["chosen"])
             run.dtype = pretrained.DTYPES[chosen["precision"]]
             self.progress.loss_scale = first_loss_scale(run.dtype)
         run.micro_tokens = 1024 if config.micro_tokens == "auto" else config.micro_tokens
@@ -527,7 +528,7 @@ class Trainer:
         units = sum(map(self.task.units, step.examples))
         sums: dict[str, Tensor] = {}
         run.model.train()
-        with adapters_cast_once():
+        with adapters_cast_once(self.shares_casts):
             for number, batch in enumerate(step.passes):
                 if self.vote():
                     return None

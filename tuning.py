@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from loratrain import InputError, printable
+from loratrain.config import Config
 from loratrain.fused import checks, products
 from loratrain.fused.launching import UsesKernels
 from loratrain.lora import Linear
@@ -23,30 +24,45 @@ from loratrain.prepare import storage
 PACKAGE = Path(__file__).resolve().parent
 DEVICES_FOR_TRITON = ("cuda",)  # elsewhere it has only its interpreter, which is for tests
 
+
+def _true_on_all_ranks(value: bool, world_size: int) -> bool:
+    """All ranks must call this. Their cards may differ, and they have to choose alike."""
+    agreed = torch.tensor(int(value))
+    if world_size > 1:
+        dist.all_reduce(agreed, dist.ReduceOp.MIN)
+    return bool(agreed)
+
+
+def has_only_built_ins(config: Config) -> bool:
+    """Whether the task and all plugins are ours. Other code may count on fp32 weights, or write to them unseen."""
+    additions = [config.objective, *config.sections(Plugin).values()]
+    return all(Path(inspect.getfile(type(addition))).resolve().is_relative_to(PACKAGE) for addition in additions)
+
+
 # --- Precision -------------------------------------------------------------------------------------
 
 
 def fastest_precision(device: torch.device, world_size: int) -> str:
-    """Without hardware for it, bf16 is no faster than fp32. All ranks must call this, and they get the same answer."""
+    """Without hardware for it, bf16 is no faster than fp32."""
     on_cpu = device.type == "cpu"
-    all_have_bf16 = torch.tensor(int(products.CPU_HAS_BF16 if on_cpu else torch.cuda.is_bf16_supported(False)))
-    if world_size > 1:
-        dist.all_reduce(all_have_bf16, dist.ReduceOp.MIN)
-    if all_have_bf16:
+    if _true_on_all_ranks(products.CPU_HAS_BF16 if on_cpu else torch.cuda.is_bf16_supported(False), world_size):
         return "bf16"
     return "fp32" if on_cpu else "fp16"
 
 
-def precision_on_resume(run: Run, earlier: str) -> str:
-    """Under auto a run keeps its precision, unless it has come to a device that can't compute in it."""
+def precision_on_resume(run: Run, earlier: dict[str, Any]) -> str:
+    """Under auto a run keeps its precision, unless it has come to a device that lacks it. `earlier` is its `chosen`."""
     fastest: str = run.result["chosen"]["precision"]
-    if run.config.precision != "auto" or earlier == fastest:
+    had: str = earlier["precision"]
+    if run.config.precision != "auto" or had == fastest:
         return fastest
-    if (earlier, fastest) == ("bf16", "fp16"):
-        run.log("notice: the run was in bf16, which this card lacks. It goes on in fp16.")
+    on_an_older_card = (had, fastest) == ("bf16", "fp16")
+    from_a_card_in_fp16 = (had, earlier["device"], run.device.type) == ("fp16", "cuda", "cpu")
+    if on_an_older_card or from_a_card_in_fp16:
+        run.log(f"notice: the run was in {had}, which this device lacks. It goes on in {fastest}.")
         return fastest
-    run.log(f"notice: the run keeps its precision, {earlier}. For a new one, --precision would be {fastest} here.")
-    return earlier
+    run.log(f"notice: the run keeps its precision, {had}. For a new one, --precision would be {fastest} here.")
+    return had
 
 
 def base_dtype(run: Run, model: nn.Module) -> torch.dtype:
@@ -57,9 +73,7 @@ def base_dtype(run: Run, model: nn.Module) -> torch.dtype:
         return run.dtype
     if config.objective.growth[1]:  # a task that samples would widen them all for every token
         return run.dtype
-    additions = [config.objective, *config.sections(Plugin).values()]
-    ours = all(Path(inspect.getfile(type(addition))).resolve().is_relative_to(PACKAGE) for addition in additions)
-    if not ours or not isinstance(model, Decoder) or not model.is_built_in():  # other code may count on fp32
+    if not has_only_built_ins(config) or not isinstance(model, Decoder) or not model.is_built_in():
         return run.dtype
     stored = {weight.dtype for weight in model.parameters() if weight.is_floating_point() and not weight.requires_grad}
     return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}) else run.dtype
@@ -99,8 +113,10 @@ def choose_kernels(run: Run, model: Any) -> frozenset[str]:
 def proven_attention(run: Run, model: Any) -> str:
     """Flash attention, too, has to agree with the plain formula on this card."""
     kind = choose_attention(run)
-    if kind != "flash" or not isinstance(model, Decoder):
-        return kind
+    if not isinstance(model, Decoder):  # a plugin's own model has not heard of tiled
+        return "sdpa" if kind == "tiled" else kind
+    if not _true_on_all_ranks(kind == "flash", run.world_size):
+        return "sdpa" if kind == "flash" else kind
     reason = failed_checks(run, model, ["flash"]).get("flash")
     if not reason:
         return kind
@@ -124,10 +140,11 @@ def failed_checks(run: Run, model: Any, names: list[str]) -> dict[str, str]:
     setup = _setup(run.device)
     for name in names:
         passed = folder / storage.key(name, setup, {**vars(shapes), "device": None})
-        if os.path.exists(passed):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
-            continue
         try:
-            checks.check(name, shapes)
+            if not os.path.exists(passed):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
+                checks.check(name, shapes)
+            elif name != "flash":
+                checks.launch_something(shapes)
         except Exception as error:  # whatever Triton, its C compiler or the driver may raise
             failures[name] = _last_line(error)
             continue

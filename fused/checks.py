@@ -148,6 +148,11 @@ def check_flash(shapes: Shapes) -> None:
         _compare(shapes, fast, functools.partial(attend, attention.eager_attention, window), inputs)
 
 
+def launch_something(shapes: Shapes) -> None:
+    """Raises if Triton can't work here at all, as where a verdict came from a machine that had a C compiler."""
+    fused.triton_swiglu.forward(*shapes.random((1, shapes.mlp_width), (1, shapes.mlp_width)))
+
+
 def check(name: str, shapes: Shapes) -> None:
     """Raises if the kernel does not compile, run or agree."""
     precision = torch.get_float32_matmul_precision()

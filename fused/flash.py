@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,17 +41,25 @@ class Call:
         results = torch.ops.aten._flash_attention_forward(q, k, v, *self.arguments(), False, **self.options())
         return results[0], results[1], list(results[2:4])
 
-    def backward(self, state: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
-        """From the output's gradient, q, k, v, the output and the log-sums to the gradients of q, k and v."""
-        return tuple(torch.ops.aten._flash_attention_backward(*tensors, *self.arguments(), *state, **self.options()))
+    def backward(
+        self, state: list[Tensor], grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The gradients of q, k and v."""
+        arguments = grad, q, k, v, output, log_sums, *self.arguments(), *state
+        return tuple(torch.ops.aten._flash_attention_backward(*arguments, **self.options()))
+
+
+class Calls(NamedTuple):
+    main: Call
+    key_index: Tensor | None  # the token that each of its keys is
+    opening: Call | None  # from all later queries to an opening that they share
 
 
 class FlashAttention(SharesKeys):
     """A long opening that all documents see gets a call of its own. Any other context is copied for one call only."""
 
     @functools.cached_property
-    def calls(self) -> tuple[Call, Tensor | None, Call | None]:
-        """The main call, the token that each of its keys is, and the call on the opening if there is one."""
+    def calls(self) -> Calls:
         documents, opening = self.documents, None
         window = self.window if self.window < max(documents.key_lengths) else 0
         if documents.apart and documents.mostly_context() and not window:
@@ -59,7 +67,7 @@ class FlashAttention(SharesKeys):
             after = torch.stack([bounds[0], bounds[-1] - bounds[1]])
             opening = Call(after, bounds[:2], sum(documents.lengths[1:]), documents.lengths[0], causal=False)
             documents = documents.apart
-        return _causal_call(documents, window), documents.key_index, opening
+        return Calls(_causal_call(documents, window), documents.key_index, opening)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         output: Tensor = _Flash.apply(*self.calls, q, k, v)

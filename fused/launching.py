@@ -84,7 +84,7 @@ class UsesKernels:
         raise NotImplementedError
 
     def use_kernels(self, names: Collection[str]) -> None:
-        """Takes up those among these that it wants."""
+        """Uses those among these that it wants, and no others."""
         raise NotImplementedError
 
 

@@ -35,17 +35,40 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def product(x: Tensor, frozen: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """add_to + x @ frozen, outside autograd. It may overwrite `add_to`. A narrower matrix is widened first."""
+    """add_to + x @ frozen, outside autograd. The sum is made in `add_to`. A narrower matrix is widened first."""
+    if torch.compiler.is_compiling():
+        if add_to is None:
+            output: Tensor = _opaque_product(x, frozen)
+            return output
+        _opaque_add_product(x, frozen, add_to)
+        return add_to
     frozen = frozen.to(x.dtype)
-    if x.device.type == "cpu" and not torch.compiler.is_compiling():
+    if x.device.type == "cpu":
         y: Tensor | None = None
         if len(x) <= FEW_TOKENS and frozen.T.is_contiguous():
             y = linear(x, frozen.T)
         elif ONEDNN_FOR_FP32 and x.dtype == torch.float32:
             y = torch.ops.mkldnn._linear_pointwise(x, frozen.T, None, "none", [], "")
         if y is not None:
-            return y if add_to is None else y.add_(add_to)
+            return y if add_to is None else add_to.add_(y)
     return x @ frozen if add_to is None else add_to.addmm_(x, frozen)
+
+
+# Operators, so that torch.compile can't look inside. It would turn addmm_ into a copy and an addmm,
+# take the slower library, and keep a widened weight for backward.
+@torch.library.custom_op("loratrain::product", mutates_args=())
+def _opaque_product(x: Tensor, frozen: Tensor) -> Tensor:
+    return product(x, frozen)
+
+
+@_opaque_product.register_fake
+def _product_shape(x: Tensor, frozen: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], frozen.shape[1])
+
+
+@torch.library.custom_op("loratrain::add_product", mutates_args=("total",))
+def _opaque_add_product(x: Tensor, frozen: Tensor, total: Tensor) -> None:
+    product(x, frozen, total)
 
 
 def gradient_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

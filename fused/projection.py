@@ -10,7 +10,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class Layer(Protocol):
     def __call__(self, x: Tensor) -> Any: ...
     def dropout_mask(self, x: Tensor) -> Tensor | None: ...
     def gain(self, mask: Tensor | None) -> float: ...
-    def base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor: ...
+    def add_base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor: ...
     def base_backward(self, grad: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor: ...
 
 
@@ -111,13 +111,23 @@ class Group:
         return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(self.ranks, initial=0))]
 
 
+class Kept(NamedTuple):
+    """What backward needs of one group."""
+
+    group: Group
+    mask: Tensor | None  # [T, in] of dropout
+    low: Tensor  # [T, sum of ranks] the input times the stacked A
+    a: Tensor  # [sum of ranks, in] stacked and cast
+    bs: list[Tensor]  # each member's, cast
+
+
 @dataclass
 class Products:
-    """Holds no tensor: those go through autograd, where checkpointing and sharding can get at them.
+    """Holds no tensor: those go through autograd in flat lists, where checkpointing and sharding can get at them.
 
-    `operands` are each layer's weight, and then for each group its dropout mask, its stacked A, its members' cast
-    Bs, and their own As and Bs, which are there only to get gradients.
-    `kept` are each layer's weight, and then for each group its mask, its low product, its stacked A and its cast Bs.
+    Both lists start with each layer's weight. Then come, for each group:
+    - in `operands`, its mask, its stacked A, its cast Bs, and the As and Bs themselves, which get the gradients;
+    - in `kept`, the tensors of a `Kept`.
     """
 
     layers: Sequence[Layer]
@@ -131,7 +141,7 @@ class Products:
         kept, adapted = list(weights), {}
         for group in self.groups:
             mask, a, *bs = _take(rest, 2 + len(group.members))
-            _take(rest, 2 * len(group.members))
+            _take(rest, 2 * len(group.members))  # the As and Bs themselves
             low = x.new_empty(len(x), len(a))  # [T, sum of ranks]
             low.addmm_(x if mask is None else x * mask, a.T, beta=0, alpha=group.gain)
             for member, columns, b in zip(group.members, group.columns(), bs, strict=True):
@@ -140,7 +150,7 @@ class Products:
         outputs = []
         for number, (layer, weight) in enumerate(zip(self.layers, weights, strict=True)):
             update = torch.mm(*adapted[number]) if number in adapted else None
-            outputs.append(layer.base_forward(x, weight, add_to=update).to(dtype))
+            outputs.append(layer.add_base_forward(x, weight, add_to=update).to(dtype))
         return outputs, kept
 
     def backward(
@@ -150,7 +160,7 @@ class Products:
         dtype, grads = grads[0].dtype, [grad.to(working_dtype(grad)) for grad in grads]
         grad_x: Tensor | None = None
         grad_lows, grad_bs = [], []
-        for group, (mask, low, a, *bs) in self._by_group(kept):
+        for group, mask, low, a, bs in self._by_group(kept):
             grad_low, own_bs = torch.empty_like(low), []
             for member, columns, b in zip(group.members, group.columns(), bs, strict=True):
                 grad_low[:, columns].addmm_(grads[member], b, beta=0, alpha=group.gain)
@@ -171,15 +181,18 @@ class Products:
         """With the input at hand again: the As' gradients, laid out with the Bs' as the operands are."""
         x = x.to(working_dtype(x))
         found: list[Tensor | None] = [None] * len(self.layers)
-        for (group, (mask, *_)), grad_low, own_bs in zip(self._by_group(kept), grad_lows, grad_bs, strict=True):
-            grad_a = gradient_product(grad_low, x if mask is None else x * mask, self.adapter_dtype)
-            found += [None] * (2 + len(group.members))
-            found += [*grad_a.split(group.ranks), *own_bs]
+        for own, grad_low, own_bs in zip(self._by_group(kept), grad_lows, grad_bs, strict=True):
+            grad_a = gradient_product(grad_low, x if own.mask is None else x * own.mask, self.adapter_dtype)
+            found += [None] * (2 + len(own.bs))  # the mask and the cast copies
+            found += [*grad_a.split(own.group.ranks), *own_bs]
         return found
 
-    def _by_group(self, kept: Sequence[Any]) -> list[tuple[Group, list[Any]]]:
-        rest = iter(kept[len(self.layers) :])
-        return [(group, _take(rest, 3 + len(group.members))) for group in self.groups]
+    def _by_group(self, kept: Sequence[Any]) -> list[Kept]:
+        rest, groups = iter(kept[len(self.layers) :]), []
+        for group in self.groups:
+            mask, low, a, *bs = _take(rest, 3 + len(group.members))
+            groups.append(Kept(group, mask, low, a, bs))
+        return groups
 
 
 def _take(values: Iterator[Any], count: int) -> list[Any]:
@@ -211,10 +224,10 @@ _kept_casts: dict[tuple[Any, ...], list[Tensor]] | None = None
 
 
 @contextlib.contextmanager
-def adapters_cast_once() -> Iterator[None]:
+def adapters_cast_once(enabled: bool = True) -> Iterator[None]:
     """Within this, training passes share the adapters' stacked and cast copies. The loop wraps a step in it."""
     global _kept_casts
-    _kept_casts = {}
+    _kept_casts = {} if enabled else None
     try:
         yield
     finally:

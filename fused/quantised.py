@@ -59,8 +59,9 @@ def quantised_product(
     scales: Sequence[Tensor],
     kind: str,
     width: int,
-    forward: bool,
     dtype: torch.dtype,
+    *,
+    forward: bool,
     triton: bool,
     add_to: Tensor | None = None,
 ) -> Tensor:
@@ -89,7 +90,7 @@ def _opaque_product(
     dtype: torch.dtype,
     triton: bool,
 ) -> Tensor:
-    return quantised_product(x, codes, scales, kind, width, forward, dtype, triton)
+    return quantised_product(x, codes, scales, kind, width, dtype, forward=forward, triton=triton)
 
 
 @_opaque_product.register_fake

@@ -84,7 +84,7 @@ def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
         full_speed, smallest = 1024, 256
     else:  # the slower the products, the fewer tokens it takes to hide what a pass costs besides
         full_speed, smallest = 512 if run.dtype.itemsize == 4 else 768, 256
-    full_speed = max(full_speed, 4 * prefix)  # so is a shared prefix
+    full_speed = max(full_speed, 4 * prefix)  # every pass computes a shared prefix again
     sizes = [size for halvings in range(16) if (size := full_speed >> halvings) >= smallest]
     sizes = sizes if config.micro_tokens == "auto" else [run.micro_tokens]
     layers = range(run.architecture.layers + 1) if config.checkpoint_layers == "auto" else [run.checkpoint_layers]
@@ -93,9 +93,9 @@ def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
 
 
 class Footprint:
-    """The bytes of one rank's tensors, by the size of a pass. It needs no data."""
+    """The bytes of one rank's tensors, by the size of a pass. Of the data it needs only the longest row's length."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, longest: int) -> None:
         config, shape = run.config, run.architecture
         self.layers, self.value = shape.layers, run.dtype.itemsize
         self.thawed = not config.lora.r and not config.model.adapter
@@ -105,16 +105,20 @@ class Footprint:
         self.kept_if_checkpointed = shape.width * self.value
 
         # Three parts of a pass take room for a moment, each at another time: an MLP, attention, and the loss.
-        arrays = 4 if shape.mlp in run.kernels else 5
+        arrays = 4 if shape.mlp in run.kernels else 5  # the output, three gradients, and in torch the activation
         self.working = (arrays * shape.mlp_width + 3 * shape.width) * self.value
         self.converted = shape.mlp_width * shape.width * self.value  # a dequantised or widened weight
         query, key = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self.attention_working = 4 * query + (3 * query + 2 * shape.width) * self.value
+        self.attention_working = (
+            4 * query + (3 * query + 2 * shape.width) * self.value
+        )  # q's gradient is summed in fp32
         self.copied_key = (4 * key + 2 * query) * self.value  # k, v and their gradients, and those for each head
         if run.attention in ("sdpa", "eager"):
             self.copied_key += 2 * query * self.value
-        self.shares_keys = run.attention == "tiled" or (run.attention == "flash" and not any(shape.windows))
+        has_windows = any(0 < window < longest for window in shape.windows)
+        self.shares_keys = run.attention == "tiled" or (run.attention == "flash" and not has_windows)
         self.kept_key = 2 * query * self.value if run.attention in ("sdpa", "eager") else 0
+        # The hidden state, and three rows in fp32. Unfused, also the logits, their log-softmax and its gradient.
         self.loss_working = 14 * shape.width + (12 * shape.vocabulary if self.unfused else 0)
         self.logits = fused_logits_bytes(run)
         self.fixed = sum(run.reserved.values())
@@ -188,20 +192,20 @@ class Estimate(Footprint):
     def __init__(self, run: Run, in_use: int) -> None:
         from loratrain import data
 
-        super().__init__(run)
         config, shape, rows = run.config, run.architecture, run.dataset.train
+        copies, added = config.objective.growth
+        lengths = rows.lengths() + added
+        self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())
+        super().__init__(run, self.longest)
         self.runtime = in_use + (0.3 if run.device.type == "cuda" else 0.2) * GB  # what is yet to be imported
         if self.thawed or config.lora.full_modules or run.origin.tokenizer.trained_ids:  # the head's gradient, by lots
             self.fixed += shape.vocabulary * (12 * 256 + 8 * shape.width)
 
         sample = [rows[number] for number in range(0, len(rows), max(1, len(rows) // 64))]
         self.prefix = data.shared_prefix(data.sequences_of(sample)) if config.shares_prefix else 0
-        copies, added = config.objective.growth
         documents = data.pack(sample, config.shares_prefix).documents
         beyond_prefix = len(sample) * added - self.prefix
         self.keys_per_token = (sum(documents.key_lengths) + beyond_prefix) / (sum(documents.lengths) + beyond_prefix)
-        lengths = rows.lengths() + added
-        self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())
         rows_each = -(-min(config.batch_size, len(rows)) * copies // run.world_size)
         self.step_tokens = self.prefix + rows_each * (lengths.mean() - self.prefix) + 2 * lengths.std() * rows_each**0.5
 

@@ -41,19 +41,23 @@ def lacks(need, rehearsal):
         return rehearsal
     if need == "two-cards":
         return rehearsal or torch.cuda.device_count() < 2
+    if need == "bf16":
+        return not rehearsal and not torch.cuda.is_bf16_supported(False)
     if need == "flash":
         return rehearsal or torch.cuda.get_device_capability()[0] < 8
     return not importlib.util.find_spec(need)
 
 
-def attempt(name, function):
+def attempt(name, function, wait_for_card):
     """The two variables plant a failure, to show that the script outlives it."""
     if name == os.environ.get("GPU_SH_CRASHES"):
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         assert name != os.environ.get("GPU_SH_RAISES"), "planted"
         with contextlib.redirect_stdout(io.StringIO()):
-            return "passed", "", function()
+            figures = function()
+        wait_for_card()  # or a bad access would be blamed on no check
+        return "passed", "", figures
     except Exception:
         return "failed", traceback.format_exc(), None
 
@@ -70,6 +74,7 @@ def work(options):
     device, results = "cpu" if options.rehearse else "cuda", Results(options.figures)
     checks = gpu_checks.Checks(options.scratch, device)
     benchmarks = gpu_benchmarks.Benchmarks(options.scratch, device, options.figures)
+    wait_for_card = torch.get_device_module(device).synchronize
     in_order = [checks.machine(), *checks.main(), *benchmarks.main(), *checks.more(), *benchmarks.more()]
     for name, needs, function in in_order:
         if name in results.read():
@@ -81,12 +86,11 @@ def work(options):
             outcome, detail, figures = "skipped", f"needs {', '.join(missing)}", None
         else:
             results.note(name, "running")
-            outcome, detail, figures = attempt(name, function)
+            outcome, detail, figures = attempt(name, function, wait_for_card)
         results.note(name, outcome, detail, figures)
         print(f"{time.time() - options.started:4.0f} s  {outcome:8}{name}  {detail or figures or ''}", flush=True)
         torch.use_deterministic_algorithms(False)
-        if device == "cuda":
-            torch.cuda.synchronize()  # after a bad access this raises for good, and a new worker takes over
+        wait_for_card()  # after a bad access this raises for good, and a new worker takes over
 
 
 def run_worker(results, started, deadline):

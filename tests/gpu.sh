@@ -10,8 +10,9 @@ python=${PYTHON:-python3}
 tests=$(dirname "${BASH_SOURCE[0]}")
 
 if [ "${1:-}" = --gather-wheels ]; then
-    # None of them is built for one version of Python.
+    # For Linux on x86-64, whatever this machine is. None of them is built for one version of Python.
     exec "$python" -m pip download --quiet --no-deps --only-binary=:all: --dest "${2:?name a folder for the wheels}" \
+        --platform=manylinux{_2_28,_2_24,_2_17,2014}_x86_64 \
         --constraint "$tests/../requirements.txt" tyro typeguard docstring_parser python-dotenv bitsandbytes
 fi
 

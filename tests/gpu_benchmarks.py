@@ -1,8 +1,10 @@
 """For tests/gpu.sh: speed and memory with random weights in real models' shapes, against transformers + PEFT."""
 
+import contextlib
 import functools
 import gc
 import gzip
+import json
 import random
 import shutil
 import time
@@ -43,16 +45,21 @@ class Benchmarks:
 
     def main(self):
         name = "Llama-3.1-8B" if self.device == "cuda" else "tiny"
+        return [*self.pair(name, "LoRA", ""), *self.pair(name, "QLoRA", "bitsandbytes")]
+
+    def pair(self, name, method, needs):
+        """Two entries, so that our figures stand whatever becomes of the peer."""
+        quant = "nf4" if method == "QLoRA" else "none"
         return [
-            (f"benchmark {name} LoRA", "", functools.partial(self.against_peft, name, "LoRA")),
-            (f"benchmark {name} QLoRA", "bitsandbytes", functools.partial(self.against_peft, name, "QLoRA")),
+            (f"benchmark {name} {method}", needs, functools.partial(self.ours, name, method, "--quant.type", quant)),
+            (f"benchmark {name} {method} against PEFT", needs, functools.partial(self.against_peft, name, method)),
         ]
 
     def more(self):
         """A small model, where launches count for most; and what the kernels and compiling are each worth."""
         name, without = "Qwen2.5-0.5B", ["--speed.kernels", "torch", "--compile.mode"]
         return [
-            (f"benchmark {name} LoRA", "card", functools.partial(self.against_peft, name, "LoRA")),
+            *self.pair(name, "LoRA", "card"),
             (f"benchmark {name} torch", "card", functools.partial(self.ours, name, "torch", *without, "off")),
             (
                 f"benchmark {name} compiled",
@@ -91,12 +98,17 @@ class Benchmarks:
         }
 
     def against_peft(self, name, method):
-        figures = self.ours(name, method, "--quant.type", "nf4" if method == "QLoRA" else "none")
+        ours = json.loads((self.figures / "results.json").read_text())[f"benchmark {name} {method}"]
         rows = list(helpers.prepared(*self.flags(name)).train)
-        theirs = self.peer_speed(self.peer(name, method), rows)
+        theirs = 0.0
+        with contextlib.suppress(torch.OutOfMemoryError):
+            theirs = self.peer_speed(self.peer(name, method), rows)
         if not theirs:
-            return figures | {"peft_tokens_per_s": "it does not fit on this card"}
-        return figures | {"peft_tokens_per_s": round(theirs), "times_peft": round(figures["tokens_per_s"] / theirs, 2)}
+            return {"peft_tokens_per_s": "it does not fit on this card"}
+        figures = {"peft_tokens_per_s": round(theirs)}
+        if "figures" in ours:
+            figures["times_peft"] = round(ours["figures"]["tokens_per_s"] / theirs, 2)
+        return figures
 
     def peer(self, name, method):
         with torch.device(self.device):

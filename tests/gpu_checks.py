@@ -1,8 +1,10 @@
 """For tests/gpu.sh: tiny models on the card, against the plain fp32 path on the CPU."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import io
 import json
 import time
 
@@ -12,7 +14,7 @@ import transformers
 
 from loratrain import data, fused, tuning
 from loratrain.fused import checks
-from loratrain.model import generate
+from loratrain.model import decode, generate
 
 import helpers
 from objectives import task_flags
@@ -73,6 +75,7 @@ class Checks:
             ("start-up checks at 8B", "card triton bitsandbytes", self.start_up_checks),
             *self.curves(MAIN),
             ("generation", "", self.generation),
+            ("generation in bf16", "bf16", self.generation_in_bf16),
             ("resume", "", self.resume),
             ("dpo", "", functools.partial(self.objective, "dpo", BF16, 1e-1)),
             ("grpo", "", functools.partial(self.objective, "grpo", FP32, 1e-2)),  # bf16 would sample other tokens
@@ -92,7 +95,11 @@ class Checks:
         return [word.format(scratch=self.scratch) for word in " ".join([text, *more]).split()]
 
     def train(self, flags, folder):
-        return helpers.train_here(*flags, "--output-dir", self.scratch / folder)
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            run = helpers.train_here(*flags, "--output-dir", self.scratch / folder)
+        fallbacks = [line for line in said.getvalue().splitlines() if "failed its check" in line]
+        assert not fallbacks, fallbacks  # its curve would be right, and prove nothing about the kernel
+        return run
 
     def compare(self, run, flags, tolerance, names=("loss", "grad_norm", "val_loss")):
         """Call it after the card's run, which starts the process group: that must have NCCL."""
@@ -145,6 +152,24 @@ class Checks:
         found = list(generate(self.with_kernels(), plain.shape, prompts, 8, [], torch.device(self.device)))
         assert found == list(generate(plain, plain.shape, prompts, 8, [], helpers.CPU))
 
+    def generation_in_bf16(self):
+        """By the logits: of two tokens that are nearly as likely, bf16 may take the other."""
+        plain = helpers.our_model(self.scratch / "llama", self.scratch / "adapter", fast=False, attention="eager")
+        model = self.with_kernels(dtype=torch.bfloat16, attention="flash" if self.device == "cuda" else "sdpa")
+        prompts = [row.tokens.tolist() for row in helpers.random_examples([5, 40, 17])]
+
+        def logits_of(model, device):
+            seen = []
+
+            def choose(logits, rows):
+                seen.append(logits.cpu())
+                return torch.tensor(rows) + 10 * len(seen)
+
+            list(decode(model, plain.shape, prompts, 8, [], device, choose))
+            return {"logits": torch.cat(seen)}
+
+        helpers.assert_close(logits_of(model, torch.device(self.device)), logits_of(plain, helpers.CPU), 5e-2)
+
     def no_waiting(self):
         model = self.with_kernels(dtype=torch.bfloat16, attention="flash")
         batch = data.pack(helpers.random_examples([9, 30, 5], prefix=90), share_prefix=True).to(torch.device("cuda", 0))
@@ -158,8 +183,21 @@ class Checks:
     def start_up_checks(self):
         """Returns the seconds that each takes, compiling included."""
         has_bf16, seconds = torch.cuda.is_bf16_supported(False), {}
-        sizes = 128256, 4096, 14336, 32, 8, 128, 128, (4096,), 1e-5, False, (("nf4", True),)
-        shapes = checks.Shapes(torch.device("cuda", 0), torch.bfloat16 if has_bf16 else torch.float16, *sizes)
+        shapes = checks.Shapes(
+            device=torch.device("cuda", 0),
+            dtype=torch.bfloat16 if has_bf16 else torch.float16,
+            vocabulary=128256,
+            width=4096,
+            mlp_width=14336,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+            rotary_size=128,
+            norm_sizes=(4096,),
+            norm_eps=1e-5,
+            norm_plus_one=False,
+            four_bits=(("nf4", True),),
+        )
         for name in (name for name in checks.CHECKS if has_bf16 or name != "flash"):
             started = time.perf_counter()
             checks.check(name, shapes)

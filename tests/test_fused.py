@@ -1,9 +1,12 @@
 """Each hand-written pass against its plain autograd reference."""
 
+import re
+
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
-from loratrain import data, fused
+from loratrain import data, fused, lora
 from loratrain.plugins.compile import compile_blocks
 
 from helpers import assert_close, gradients, kept_bytes, our_model, random_examples, save_adapter
@@ -150,6 +153,33 @@ def test_inductor_gives_the_references_gradients(llama, tmp_path):
     model = our_model(llama, adapter, nf4=True)
     compile_blocks(model, "inductor")
     assert_close(gradients(model, batch), gradients(our_model(llama, adapter, nf4=True, **REFERENCE), batch))
+
+
+@pytest.mark.slow
+def test_inductor_adds_the_base_product_in_place(llama, tmp_path):
+    torch._dynamo.reset()
+    adapter, batch = save_adapter(llama, tmp_path), data.pack(random_examples([150, 3, 70]))
+    model = our_model(llama, adapter)
+    compile_blocks(model, "inductor")
+    found, sources = run_and_get_code(gradients, model, batch)
+    assert_close(found, gradients(our_model(llama, adapter, **REFERENCE), batch))
+    for source in sources:  # each sum starts as an adapter's product, and not as a copy of one
+        totals = re.findall(r"^ +torch\.ops\.loratrain\.add_product\.default\(.*, (buf\d+)\)$", source, re.MULTILINE)
+        assert set(totals) <= set(re.findall(r"extern_kernels\.mm\(.*out=(buf\d+)\)", source))
+    assert "add_product" in sources[0]
+
+
+def test_a_subclass_with_its_own_base_forward_still_projects():
+    class Doubled(lora.Linear):
+        def base_forward(self, x, weight):
+            return 2 * super().base_forward(x, weight)
+
+    layer, x = Doubled(8, 6, bias=False), torch.randn(20, 8)
+    layer.weight.normal_()
+    lora.inject({"layer": layer}, lora.Adapter(2, 4, 0, False, ["layer"]), seed=0)
+    layer.lora_B.data.normal_()
+    (found,) = fused.project([layer], fused.identity, x)
+    torch.testing.assert_close(found, layer(x) + x @ layer.weight.T)
 
 
 @pytest.mark.parametrize("attention", ["flash", "sdpa", "eager"])

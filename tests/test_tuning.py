@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from loratrain import InputError, fused, lora, tuning
+from loratrain import InputError, data, fused, lora, tuning
+from loratrain.config import Config
 from loratrain.fused import checks, launching, products
+from loratrain.plugins import Run
 
-from helpers import CPU, assert_same_run, command, curve, result, train_here
+from helpers import CPU, assert_same_run, command, curve, our_model, random_examples, result, train_here
 
 ALL = ["dequantise", "loss", "rms_norm", "rope", "swiglu"]
 
@@ -28,13 +30,13 @@ def test_a_tiny_nf4_model_trains_on_the_reference_paths_curve(qlora):
         assert curve(run, name) == pytest.approx(curve(reference, name), rel=1e-4)
 
 
-def spoiling(name, written):
+def spoiling(name, written, factor=1.01):
     """A launcher under which one kernel's result is off."""
 
     def launcher(launch):
         launch.run()
         if launch.kernel.function.__name__ == name and launch.arguments[written] is not None:
-            launch.arguments[written].mul_(1.5 if launch.arguments[written].itemsize == 2 else 1.01)
+            launch.arguments[written].mul_(factor)
 
     return launching.intercepted(launcher)
 
@@ -56,7 +58,7 @@ def spoiling(name, written):
 def test_each_check_passes_its_kernel_and_fails_a_spoilt_one(dtype, check, kernel, written):
     shapes = checks.Shapes(CPU, dtype, 50, 24, 40, 2, 1, 12, 8, (24,), 1e-5, False, (("nf4", True),))
     checks.check(check, shapes)
-    with spoiling(kernel, written), pytest.raises(checks.Disagreement):
+    with spoiling(kernel, written, 1.5 if dtype.itemsize == 2 else 1.01), pytest.raises(checks.Disagreement):
         checks.check(check, shapes)
 
 
@@ -88,6 +90,8 @@ def test_under_auto_kernels_that_fail_fall_back_by_name_and_passes_are_remembere
     checked.clear()
     assert result(train_here(*qlora, "--max-steps", 1, "--fresh"))["chosen"]["triton_kernels"] == ALL
     assert checked == ["rope", "loss"]
+    with launching.intercepted(no_compiler):  # the verdicts came from a machine that had one
+        assert result(train_here(*qlora, "--max-steps", 1, "--fresh"))["chosen"]["kernels"] == "torch"
     checked.clear()
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     train_here(*qlora, "--max-steps", 1, "--fresh")
@@ -127,6 +131,44 @@ def test_auto_takes_bf16_where_the_cpu_has_it_and_a_resume_keeps_what_it_had(tin
     run = train_here(*tiny, "--max-steps", 6)
     assert (result(run)["chosen"]["precision"], len(curve(run, "loss_scale"))) == ("fp16", 2)
     assert result(train_here(*tiny, "--fresh"))["chosen"]["precision"] == then
+
+
+@pytest.mark.parametrize(("device", "had", "fastest"), [("cpu", "fp16", "fp32"), ("cuda", "bf16", "fp16")])
+def test_a_run_from_a_card_leaves_a_precision_that_this_device_lacks(capsys, device, had, fastest):
+    run = Run(Config(), Path(), 0, 1, torch.device(device), torch.float32, None)
+    run.result["chosen"] = {"precision": fastest}
+    assert tuning.precision_on_resume(run, {"device": "cuda", "precision": had}) == fastest
+    assert f"It goes on in {fastest}" in capsys.readouterr().out
+
+
+def test_a_plugin_that_writes_to_an_adapter_between_passes_is_obeyed(tiny):
+    Path("own.py").write_text(
+        "from loratrain.plugins import Plugin\n"
+        "class Own(Plugin):\n"
+        "    def on_model(self, run, model):\n"
+        "        weight = model.blocks[0].down[0].lora_B\n"
+        "        model.register_forward_pre_hook(lambda *_: weight.data.add_(0.5) is None or None)\n"
+    )
+    flags = [*tiny, "--plugins", "own.py", "--precision", "bf16", "--micro-tokens", 40, "--max-steps", 1]
+    plain = train_here(*flags, "--speed.no-fused", "--output-dir", "plain")
+    assert curve(train_here(*flags), "grad_norm") == pytest.approx(curve(plain, "grad_norm"), rel=2e-2)
+
+
+def test_kernels_can_be_put_down_again_and_leave_a_plugins_changes_alone(llama):
+    model, batch = our_model(llama), data.pack(random_examples([9]))
+
+    def launched(names):
+        tuning.use_kernels(model, frozenset(names))
+        launches = []
+        with launching.intercepted(lambda launch: (launches.append(launch), launch.run())):
+            model(batch)
+        return {launch.kernel.function.__name__ for launch in launches}
+
+    assert launched(ALL) == {"_rms_norm_forward", "_rotate", "_glu", "_loss"}
+    assert not launched([])
+    for block in model.blocks:
+        block.turned = lambda x, angles: x
+    assert "_rotate" not in launched(ALL)
 
 
 def test_a_bf16_file_stays_narrow_under_fp32_with_the_same_numbers(tiny, models, monkeypatch):

@@ -131,7 +131,7 @@ def trace(bench: Trace) -> dict[str, Any]:
     tracer.hold([*trained, *moments, *model.buffers()])
     passes = []
     with adapters_cast_once():
-        for _ in ("the first of a step casts the adapters", "a later one adds to their gradients"):
+        for _ in range(2):  # the first of a step casts the adapters, and a later one adds to their gradients
             with tracer.recording() as costs:
                 model(batch).sum().backward()
             costs[ATTENTION].ms = 1e3 * attention_flops(shape, batch.documents, checkpointed) / tracer.flops_per_s
@@ -139,7 +139,7 @@ def trace(bench: Trace) -> dict[str, Any]:
 
     first, later = map(totals, passes)
     tokens, keys = len(batch.tokens), sum(batch.documents.key_lengths)
-    planned = Footprint(run).pass_peak(tokens, keys, checkpointed)
+    planned = Footprint(run, bench.prefix + bench.tokens).pass_peak(tokens, keys, checkpointed)
     figures = {"tokens": tokens, "first_pass": first, "peak_bytes": tracer.peak, "planned_bytes": round(planned)}
     return later | figures
 

@@ -108,11 +108,13 @@ class Tracer(TorchDispatchMode):
         else:
             self.count(ATTENTION if "flash_attention" in name else OTHER, moved)
         if name == "_flash_attention_backward":
-            self.peak = max(self.peak, self.held + flash_workspace(q=args[1], k=args[2]))
+            self.peak = max(self.peak, self.held + flash_workspace(q=args[1], k=args[2], bounds=args[6]))
         return result
 
 
-def flash_workspace(q: Tensor, k: Tensor) -> int:
-    """Its backward sums the queries' gradient in fp32, and finds those of k and v for each query head apart."""
-    group = q.shape[1] // k.shape[1]
-    return 4 * q.numel() + (2 * group * k.nbytes if group > 1 else 0)
+def flash_workspace(q: Tensor, k: Tensor, bounds: Tensor) -> int:
+    """Its backward sums the queries' gradient in fp32, with 128 spare rows a document, and finds the gradients
+    of k and v for each query head apart."""
+    tokens, heads, head_size = q.shape
+    group, documents = heads // k.shape[1], len(bounds) - 1
+    return 4 * (tokens + 128 * documents) * heads * head_size + (2 * group * k.nbytes if group > 1 else 0)
