@@ -147,7 +147,9 @@ def test_a_plugin_that_writes_to_an_adapter_between_passes_is_obeyed(tiny):
         "class Own(Plugin):\n"
         "    def on_model(self, run, model):\n"
         "        weight = model.blocks[0].down[0].lora_B\n"
-        "        model.register_forward_pre_hook(lambda *_: weight.data.add_(0.5) is None or None)\n"
+        "        def write(*_):\n"
+        "            weight.data.add_(0.5)\n"
+        "        model.register_forward_pre_hook(write)\n"
     )
     flags = [*tiny, "--plugins", "own.py", "--precision", "bf16", "--micro-tokens", 40, "--max-steps", 1]
     plain = train_here(*flags, "--speed.no-fused", "--output-dir", "plain")
