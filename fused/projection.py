@@ -200,12 +200,12 @@ def _take(values: Iterator[Any], count: int) -> list[Any]:
 
 
 def _plan(layers: Sequence[Layer], like: Tensor) -> tuple[Products, list[Tensor | None]]:
-    """Adapters are joined unless each drops its own inputs, or there is no backward to repay the stacking."""
+    """Adapters are joined unless each drops its own inputs. In evaluation too, so that a reference rounds alike."""
     masks = [layer.dropout_mask(like) for layer in layers]
     gains = [layer.gain(mask) for layer, mask in zip(layers, masks, strict=True)]
     adapted = [number for number, layer in enumerate(layers) if layer.lora_A is not None]
     alike = all(masks[number] is None and gains[number] == gains[adapted[0]] for number in adapted)
-    memberships = [adapted] if adapted and alike and torch.is_grad_enabled() else [[number] for number in adapted]
+    memberships = [adapted] if adapted and alike else [[number] for number in adapted]
 
     groups, adapter_dtype = [], torch.float32
     operands: list[Tensor | None] = [layer.weight for layer in layers]

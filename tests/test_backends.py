@@ -112,7 +112,7 @@ def runs(tmp_path_factory, models):
 def with_dropout(runs, kernels, backend):
     """Each rank and pass has masks of its own, so this can be compared only with a run on as many ranks."""
     flags = runs.flags("triton", backend, f"dropout-{kernels}-{backend}")
-    return [*flags, "--lora.dropout", 0.2, "--speed.kernels", kernels, "--max-steps", 1, "--data.val-path", "None"]
+    return [*flags, "--lora.dropout", 0.2, "--speed.kernels", kernels, "--max-steps", 1]
 
 
 DROPOUT_CASES = [("torch", "ddp"), ("triton", "ddp"), ("triton", "fsdp-full"), ("triton", "zero3-json")]
