@@ -49,10 +49,8 @@ VARIANTS = {  # name: (flags, backends)
         MAIN,
     ),
     "foreign": ("--model.name {neox} --plugins transformers --quant.type fp4 --checkpoint-layers 1", MAIN),
-    "triton": (
-        "--speed.kernels triton --quant.type nf4 --checkpoint-layers 1 --max-steps 2 --batch-size 4",
-        ["ddp", "fsdp-full", "zero3-json"],
-    ),
+    # The interpreter is slow, so this has a launch of its own among the slow tests.
+    "triton": ("--speed.kernels triton --quant.type nf4 --checkpoint-layers 1 --max-steps 2 --batch-size 4", []),
     "bf16": ("--precision bf16", MAIN),
     "fp16": ("--precision fp16 --quant.type nf4", MAIN),
 }
@@ -109,18 +107,9 @@ def runs(tmp_path_factory, models):
     return Runs(tmp_path_factory.mktemp("backends"), models)
 
 
-def with_dropout(runs, kernels, backend):
-    """Each rank and pass has masks of its own, so this can be compared only with a run on as many ranks."""
-    flags = runs.flags("triton", backend, f"dropout-{kernels}-{backend}")
-    return [*flags, "--lora.dropout", 0.2, "--speed.kernels", kernels, "--max-steps", 1]
-
-
-DROPOUT_CASES = [("torch", "ddp"), ("triton", "ddp"), ("triton", "fsdp-full"), ("triton", "zero3-json")]
-
-
 @pytest.fixture(scope="module")
 def two_ranks(runs):
-    return runs.on_ranks(2, CASES, [with_dropout(runs, *case) for case in DROPOUT_CASES])
+    return runs.on_ranks(2, CASES)
 
 
 def probes(runs, variant, backend):
@@ -132,12 +121,24 @@ def test_two_ranks_equal_one_process(runs, two_ranks, variant, backend):
     runs.assert_same(runs.folder / f"2-{variant}-{backend}", variant)
 
 
-def test_the_kernels_give_the_torch_paths_gradient_with_dropout_under_each_backend(runs, two_ranks):
-    expected, *others = (runs.folder / f"dropout-{kernels}-{backend}" for kernels, backend in DROPOUT_CASES)
-    assert curve(expected, "grad_norm") != pytest.approx(curve(runs.alone("triton"), "grad_norm")[:1], rel=1e-3)
-    for run in others:
-        assert result(run)["chosen"]["kernels"] == "triton"
-        assert curve(run, "grad_norm") == pytest.approx(curve(expected, "grad_norm"), rel=1e-4)
+@pytest.mark.slow
+def test_the_kernels_under_each_backend_with_and_without_dropout(runs):
+    def with_dropout(kernels, backend):
+        flags = runs.flags("triton", backend, f"dropout-{kernels}-{backend}")
+        return [*flags, "--lora.dropout", 0.2, "--speed.kernels", kernels, "--max-steps", 1]
+
+    backends = ["ddp", "fsdp-full", "zero3-json"]
+    dropout = [with_dropout("torch", "ddp"), *(with_dropout("triton", backend) for backend in backends)]
+    runs.on_ranks(2, [("triton", backend) for backend in backends], dropout)
+
+    # Each rank and pass has masks of its own, so dropout can be compared only with a run on as many ranks.
+    expected = curve(runs.folder / "dropout-torch-ddp", "grad_norm")
+    assert expected != pytest.approx(curve(runs.alone("triton"), "grad_norm")[:1], rel=1e-3)
+    for backend in backends:
+        plain, dropped = runs.folder / f"2-triton-{backend}", runs.folder / f"dropout-triton-{backend}"
+        assert result(plain)["chosen"]["kernels"] == result(dropped)["chosen"]["kernels"] == "triton"
+        runs.assert_same(plain, "triton")
+        assert curve(dropped, "grad_norm") == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_variants_do_what_they_are_there_for(runs, two_ranks):

@@ -62,7 +62,8 @@ def checkout():
 
 @pytest.mark.parametrize("line", sorted(set(commands())))
 def test_each_command_parses(checkout, monkeypatch, line):
-    name, *words = shlex.split(line, comments=True)
+    name = next(name for name in COMMANDS if f"{line} ".startswith(f"{name} "))
+    words = shlex.split(line.removeprefix(name), comments=True)
     module = importlib.import_module(COMMANDS[name][0])
 
     def stop_after(owner, attribute):

@@ -104,6 +104,7 @@ def test_triton_on_a_cpu_needs_the_interpreter(tiny, monkeypatch):
         train_here(*tiny, "--speed.kernels", "triton")
 
 
+@pytest.mark.slow
 def test_compiling_takes_the_place_of_the_kernels_in_blocks(qlora, capsys):
     flags = ["--max-steps", 1, "--speed.kernels", "triton", "--compile.mode", "on", "--compile.backend", "eager"]
     assert result(train_here(*qlora, *flags))["chosen"]["triton_kernels"] == ["dequantise", "loss"]
