@@ -34,7 +34,9 @@ def quantise(weight: Tensor, kind: str, double: bool, device: torch.device) -> t
     if not double:
         return codes, [scales]
     offset = scales.mean()
-    scale_codes, state = bnb.quantize_blockwise(scales - offset, blocksize=256)
+    # Left to itself, bitsandbytes keeps this table on the first device that it meets, which in a trace has no values.
+    levels = bnb.create_dynamic_map().to(device)
+    scale_codes, state = bnb.quantize_blockwise(scales - offset, levels, blocksize=256)
     return codes, [scale_codes, state.absmax, state.code, offset]
 
 

@@ -28,6 +28,7 @@ def make_project(llama, chats):
     shutil.copy(ROOT / "tests" / "pace.py", "pace.py")
     settings = {"model": {"name": str(llama)}, "data": {"path": "my chats.jsonl"}, "split": {"val": 0.1, "test": 0.1}}
     settings |= {"max_steps": 12, "batch_size": 4, "device": "cpu", "save_every": 2, "optim": {"lr": 0.003}}
+    settings["precision"] = "fp32"  # a login over ssh lacks the variable that hides the CPU's bf16
     Path("train.yaml").write_text(yaml.safe_dump(settings))
     settings |= {"version": "1.0", "tag": {"prefix": "orders"}, "notifications": {"to": ["webhook"]}}
     settings |= {"plugins": ["./pace.py"], "pace": {"file": str(Path("slow").absolute()), "seconds": 1.5}}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from loratrain import InputError
+from loratrain.fused.quantised import dequantise, quantise
 from loratrain.launch.bench import trace
 from loratrain.launch.bench.tracer import Tracer
 
@@ -64,6 +65,14 @@ def test_a_shared_prefix_takes_the_memory_of_its_own_tokens(llama):
     plain = trace.trace(trace.Trace(str(llama), rows=1, tokens=1000 + 64 * 20))
     assert shared["tokens"] == plain["tokens"]
     assert shared["peak_bytes"] <= plain["peak_bytes"]
+
+
+def test_a_trace_leaves_real_weights_quantisable(llama, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.functional.name2qmap", {})  # as in a new process
+    trace.trace(trace.Trace(str(llama), tokens=8, quant="nf4"))
+    weight = torch.randn(16, 64)
+    restored = dequantise(*quantise(weight, "nf4", True, weight.device), "nf4", (16, 64), weight.dtype)
+    assert (restored - weight).norm() < 0.15 * weight.norm()
 
 
 def test_the_trace_command(models, capsys):
