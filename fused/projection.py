@@ -1,7 +1,8 @@
 """Frozen layers that share an input, with their adapters, after a cheap step.
 
 An adapter's small product is written first, and the base's large one is added onto it. The other way round,
-the small one would have to read and write the whole output again.
+the small one would have to read and write the whole output again, and in half precision a young adapter's
+update would be lost on an output that is already rounded.
 """
 
 from __future__ import annotations

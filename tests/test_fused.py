@@ -7,6 +7,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from loratrain import data, fused, lora
+from loratrain.launch.bench import stopwatch
 from loratrain.plugins.compile import compile_blocks
 
 from helpers import assert_close, gradients, kept_bytes, our_model, random_examples, save_adapter
@@ -50,12 +51,36 @@ def test_half_precision_stays_near_fp32_with_fp32_adapters(llama, tmp_path, monk
     assert_close(half, gradients(our_model(llama, adapter, **REFERENCE), batch), tolerance)
 
 
+def test_an_update_far_below_a_step_of_bf16_is_not_rounded_away(monkeypatch):
+    monkeypatch.setattr(fused.products, "CPU_HAS_BF16", True)
+    torch.manual_seed(0)
+    layer, x = lora.Linear(64, 512, bias=False), torch.randn(256, 64).bfloat16()
+    layer.weight.data = torch.randn(512, 64).bfloat16()
+    layer.lora_A = torch.nn.Parameter(torch.randn(4, 64))
+    layer.lora_B = torch.nn.Parameter(torch.randn(512, 4) * 1e-4)
+    layer.scale = 1.0
+    update = x.float() @ layer.lora_A.T @ layer.lora_B.T
+
+    def share_kept(y):
+        return ((y.float() - layer.base(x).float()) * update).sum().item() / update.square().sum().item()
+
+    assert share_kept(*fused.project([layer], fused.identity, x)) == pytest.approx(1, abs=0.1)
+    assert share_kept(layer(x)) < 0.5  # the plain path rounds the base's output first
+
+
 @pytest.mark.parametrize("nf4", [False, True])
 def test_products_through_onednn_give_the_references_gradients(llama, tmp_path, monkeypatch, nf4):
     adapter, batch = save_adapter(llama, tmp_path), data.pack(random_examples([60, 20]))
     expected = gradients(our_model(llama, adapter, nf4, **REFERENCE), batch)
     monkeypatch.setattr(fused.products, "ONEDNN_FOR_FP32", True)
     assert_close(gradients(our_model(llama, adapter, nf4), batch), expected)
+
+
+def test_the_flop_floor_is_timed_with_the_library_that_training_takes(monkeypatch):
+    monkeypatch.setattr(fused.products, "ONEDNN_FOR_FP32", True)
+    with torch.profiler.profile(acc_events=True) as profile:
+        stopwatch.matrix_rate(torch.device("cpu"), torch.float32)
+    assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
 
 
 def test_adapters_of_unlike_rank_or_scale_on_one_input(llama, tmp_path):

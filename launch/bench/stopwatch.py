@@ -8,6 +8,7 @@ from resource import RUSAGE_SELF, getrusage
 
 import torch
 
+from loratrain.fused.products import product
 from loratrain.launch.bench.measure import peak_bytes
 from loratrain.plugins import Plugin, Run
 
@@ -33,12 +34,12 @@ class Stopwatch(Plugin):
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large product."""
+    """FLOP/s of a large product, by the library that training takes. Torch's own choice may be slower."""
     size = 8192 if device.type == "cuda" else 1536
     matrix = torch.randn(size, size, device=device).to(dtype)
-    product, seconds = torch.empty_like(matrix), []
+    seconds = []
     for _ in range(25):
         started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()  # reading a value waits for the card
+        product(matrix, matrix.T)[0, 0].item()  # reading a value waits for the card
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / statistics.median(seconds)
