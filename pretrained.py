@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -214,11 +215,19 @@ def read_architecture(settings: Settings, name: str) -> Architecture:
     if kind not in FAMILIES:
         raise InputError(f"{name} has the architecture {kind!r}; built in are {', '.join(FAMILIES)}. {other_way}")
     try:
-        return FAMILIES[kind][0](settings)
+        shape = FAMILIES[kind][0](settings)
+        for size in ("vocabulary", "layers", "width", "mlp_width", "heads", "kv_heads", "head_size"):
+            operator.index(getattr(shape, size))  # 576.0 and "576" would fail far from here
+    except TypeError as error:
+        raise InputError(
+            f"The config.json of {name} has a value of the wrong type ({error}). "
+            "Write sizes as whole numbers without quotes, or download the model again."
+        ) from None
     except KeyError as error:
         raise InputError(f"The config.json of {name} lacks {error}. Download or save the model again.") from None
     except InputError as error:
         raise InputError(f"In the config.json of {name}, {error}. {other_way}") from None
+    return shape
 
 
 def their_name(shape: Architecture, module: str) -> str:

@@ -100,6 +100,8 @@ def test_older_spellings_of_rope_scaling(models, tmp_path, key):
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "unexpected weight, model.layers.1"),
         ({"intermediate_size": 64}, "has the shape"),
+        ({"hidden_size": 64.0}, "wrong type"),
+        ({"num_attention_heads": "4"}, "wrong type"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(llama, tmp_path, changes, named):
