@@ -127,7 +127,9 @@ def test_each_flag_in_the_text_is_in_some_commands_help():
 @functools.cache
 def all_strings():
     files = [
-        path for folder in (".", "fused", "launch/**", "plugins/**", "prepare") for path in ROOT.glob(f"{folder}/*.py")
+        path
+        for folder in (".", "fused", "launch/**", "plugins/**", "prepare", "pretrained")
+        for path in ROOT.glob(f"{folder}/*.py")
     ]
     nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
     return "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
