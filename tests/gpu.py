@@ -6,6 +6,7 @@ import importlib.util
 import io
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -77,7 +78,7 @@ def work(options):
     wait_for_card = torch.get_device_module(device).synchronize
     in_order = [checks.machine(), *checks.main(), *benchmarks.main(), *checks.more(), *benchmarks.more()]
     for name, needs, function in in_order:
-        if name in results.read():
+        if name in results.read() or not re.search(options.only, name):
             continue
         missing = [need for need in needs.split() if lacks(need, options.rehearse)]
         if time.time() - options.started > LAST_START_S and not options.rehearse:
@@ -145,6 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     parser.add_argument("--rehearse", action="store_true", help="on a CPU, with tiny shapes")
     parser.add_argument("--figures", type=Path, default=Path("runs/gpu"), help="the folder for results and profiles")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the checks whose names match this expression")
     arguments = parser.parse_args()
     if arguments.started:
         work(arguments)

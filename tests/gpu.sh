@@ -2,6 +2,7 @@
 # Checks the CUDA path against the fp32 reference, and benchmarks it. Needs no network, and under 10 minutes.
 #   bash tests/gpu.sh                         with $PYTHON (default python3), which has torch, transformers and peft
 #   bash tests/gpu.sh --figures DIR           where the results and the profiles go (default runs/gpu)
+#   bash tests/gpu.sh --only PATTERN          the checks whose names match a regular expression
 #   bash tests/gpu.sh --rehearse              the same on a CPU, with tiny shapes
 #   bash tests/gpu.sh --gather-wheels DIR     on a machine with a network: what such a Python lacks
 #   WHEELS=DIR bash tests/gpu.sh              installs those for this run alone
