@@ -376,6 +376,14 @@ class Decoder(nn.Module):
             x = x * x.new_full((), self.shape.embedding_gain)  # rounded to the precision, as it was in training
         if self.position_embedding is not None:
             x = x + self.position_embedding(batch.positions).to(self.dtype)
+        x = self.through_blocks(x, batch, cache)
+        x, targets = self.norm(x), None if logits else batch.targets
+        output: Any = self.head and self.head(x if batch.temperature == 1 else x / batch.temperature, targets)
+        result: Tensor = self.score(x, output) if self.score and not logits else output
+        return result
+
+    def through_blocks(self, x: Tensor, batch: Batch, cache: KeyValueCache | None = None) -> Tensor:
+        """[T, width] -> [S, width]"""
         windows = self.shape.windows or (0,) * len(self.blocks)
         angles = {window: self.angles(batch, window) for window in set(windows)}
         attention = {window: self.attention(batch.documents, window, x) for window in set(windows)}
@@ -389,10 +397,7 @@ class Decoder(nn.Module):
             # After the last attention, nothing reads a position that is not scored.
             keep = batch.scored if layer == len(self.blocks) - 1 else None
             x = block(x, angles[windows[layer]], functools.partial(attend, layer), keep)
-        x, targets = self.norm(x), None if logits else batch.targets
-        output: Any = self.head and self.head(x if batch.temperature == 1 else x / batch.temperature, targets)
-        result: Tensor = self.score(x, output) if self.score and not logits else output
-        return result
+        return x
 
 
 # --- Sampling --------------------------------------------------------------------------------------

@@ -43,7 +43,7 @@ class Shapes:
         return [torch.randn(shape, generator=generator, device=self.device, dtype=self.dtype) for shape in shapes]
 
 
-def _assert_close(found: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
+def assert_close(found: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
     found, expected = (x.detach().float().reshape(len(x), -1) for x in (found, expected))
     sizes = expected.norm(dim=1)
     error = float(((found - expected).norm(dim=1) / (sizes + sizes.mean())).max())
@@ -62,7 +62,7 @@ def _compare(shapes: Shapes, fast: Callable[..., Any], reference: Callable[..., 
             results.append((outputs, torch.autograd.grad(outputs, leaves, upstream)))
     for what, found, expected in zip(("output", "gradient"), *results, strict=True):
         for ours, theirs in zip(found, expected, strict=True):
-            _assert_close(ours, theirs, TOLERANCES[shapes.dtype], what)
+            assert_close(ours, theirs, TOLERANCES[shapes.dtype], what)
 
 
 def check_rms_norm(shapes: Shapes) -> None:
@@ -83,10 +83,10 @@ def _check_one_norm(shapes: Shapes, size: int) -> None:
     again, grad_total = norm.add_backward(grad, skipped, total, weight)
     expected, pullback = reference(x.float() + added)
     tolerance = TOLERANCES[shapes.dtype]
-    _assert_close(total, x.float() + added, tolerance, "sum")
-    _assert_close(output, expected, tolerance, "output")
-    _assert_close(again, expected, tolerance, "recomputed output")
-    _assert_close(grad_total, pullback(grad.float())[0] + skipped, tolerance, "gradient")  # type: ignore[operator]
+    assert_close(total, x.float() + added, tolerance, "sum")
+    assert_close(output, expected, tolerance, "output")
+    assert_close(again, expected, tolerance, "recomputed output")
+    assert_close(grad_total, pullback(grad.float())[0] + skipped, tolerance, "gradient")  # type: ignore[operator]
 
 
 def check_rope(shapes: Shapes) -> None:
@@ -104,7 +104,7 @@ def check_glu(step: Any, reference: fused.CheapStep, shapes: Shapes) -> None:
     gate, up = shapes.random((TOKENS, shapes.mlp_width), (TOKENS, shapes.mlp_width))
     _compare(shapes, lambda *inputs: step(*inputs)[:1], lambda *inputs: reference(*inputs)[:1], [gate, up])
     expected = reference(gate.float(), up.float())[0]
-    _assert_close(step.backward(gate, gate, up)[0], expected, TOLERANCES[shapes.dtype], "recomputed output")
+    assert_close(step.backward(gate, gate, up)[0], expected, TOLERANCES[shapes.dtype], "recomputed output")
 
 
 def check_loss(shapes: Shapes) -> None:
@@ -130,7 +130,7 @@ def check_dequantise(shapes: Shapes) -> None:
         codes, scales = quantised.quantise(weight, kind, double, shapes.device)
         found = quantised.triton_dequantise(codes, scales, kind, shape, shapes.dtype)
         expected = quantised.dequantise(codes, scales, kind, shape, torch.float32)
-        _assert_close(found, expected, TOLERANCES[shapes.dtype], "output")
+        assert_close(found, expected, TOLERANCES[shapes.dtype], "output")
 
 
 def check_flash(shapes: Shapes) -> None:

@@ -24,11 +24,13 @@ spec = importlib.util.spec_from_file_location("loratrain", Path(__file__).parent
 sys.modules["loratrain"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["loratrain"])
 
+import torch  # noqa: E402
 from huggingface_hub import constants  # noqa: E402
 
 from loratrain.plugins import _uploads  # noqa: E402
 from loratrain.prepare import remote  # noqa: E402
 
+import fake_flash  # noqa: E402
 import helpers  # noqa: E402
 import pipelines  # noqa: E402
 import services  # noqa: E402
@@ -78,6 +80,15 @@ def models(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="module")
+def flash_on_a_cpu():
+    """The two CUDA operators get a CPU implementation. All that is ours around them is the real thing."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", fake_flash.flash_forward, "CPU")
+        library.impl("_flash_attention_backward", fake_flash.flash_backward, "CPU")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from objectives import task_flags
 PLAIN = "--device cpu --precision fp32 --speed.no-fused --speed.attention eager --speed.no-share-prefix"
 NF4, STILL = "--quant.type nf4", "--optim.lr 0"  # fp16 skips steps while its scale settles, so nothing may move
 FP32, BF16, TRITON = "--precision fp32", "--precision bf16", "--speed.kernels triton --max-steps 2"
+GRAPHS = f"{BF16} --cuda-graphs.mode on"
 MAIN = [  # name, flags of both runs, flags of the run on the card, relative tolerance, what it needs
     ("fp32", "", f"{FP32} --speed.kernels torch", 1e-4, ""),
     ("eager attention", "", f"{FP32} --speed.attention eager", 1e-4, ""),
@@ -31,6 +32,8 @@ MAIN = [  # name, flags of both runs, flags of the run on the card, relative tol
     ("nf4", NF4, FP32, 1e-2, "bitsandbytes"),
     ("sliding windows", "--model.name {scratch}/gemma3 --model.adapter None", BF16, 5e-2, ""),
     ("long shared prefix", "--data.system " + "cat," * 100 + " --micro-tokens 900", BF16, 5e-2, ""),
+    ("graphs", "", GRAPHS, 5e-2, "flash"),
+    ("graphs nf4", NF4, f"{GRAPHS} --speed.no-share-prefix", 5e-2, "flash bitsandbytes"),
     ("fsdp nf4 bf16", NF4, f"{BF16} --backend fsdp", 5e-2, "bitsandbytes"),
 ]
 MORE = [
@@ -40,6 +43,8 @@ MORE = [
     ("bf16 sdpa", "", f"{BF16} --speed.attention sdpa", 5e-2, ""),
     ("bf16, no shared prefix", "", f"{BF16} --speed.no-share-prefix", 5e-2, ""),
     ("fp16", STILL, "--precision fp16", 1e-2, ""),
+    ("graphs fp16", STILL, "--precision fp16 --cuda-graphs.mode on", 1e-2, "flash"),
+    ("graphs, sliding windows", "--model.name {scratch}/gemma3 --model.adapter None", GRAPHS, 5e-2, "flash"),
     ("int8", "--quant.type int8", FP32, 1e-2, ""),
     ("all weights bf16", "--lora.r 0 --model.adapter None", BF16, 5e-2, ""),
     ("8-bit optimizer", "--optim.type adamw8bit", FP32, 1e-2, "bitsandbytes"),
@@ -78,13 +83,18 @@ class Checks:
             ("generation in bf16", "bf16", self.generation_in_bf16),
             ("resume", "", self.resume),
             ("dpo", "", functools.partial(self.objective, "dpo", BF16, 1e-1)),
+            ("dpo with graphs", "flash", functools.partial(self.objective, "dpo", GRAPHS, 1e-1)),
             ("grpo", "", functools.partial(self.objective, "grpo", FP32, 1e-2)),  # bf16 would sample other tokens
             ("no waiting for the card inside a pass", "flash triton", self.no_waiting),
             ("past 2^31 elements", "card triton", self.huge),
         ]
 
     def more(self):
-        return [*self.curves(MORE), ("two ranks over NCCL", "two-cards", self.two_ranks)]
+        return [
+            *self.curves(MORE),
+            ("two ranks on one card", "flash", self.two_ranks_on_one_card),
+            ("two ranks over NCCL", "two-cards", self.two_ranks),
+        ]
 
     def curves(self, table):
         return [(name, needs, functools.partial(self.curve, *check)) for name, *check, needs in table]
@@ -99,6 +109,8 @@ class Checks:
             run = helpers.train_here(*flags, "--output-dir", self.scratch / folder)
         fallbacks = [line for line in said.getvalue().splitlines() if "failed its check" in line]
         assert not fallbacks, fallbacks  # its curve would be right, and prove nothing about the kernel
+        if helpers.result(run)["chosen"]["cuda_graphs"]:
+            assert helpers.result(run)["cuda_graphs"]["replayed_passes"]
         return run
 
     def compare(self, run, flags, tolerance, names=("loss", "grad_norm", "val_loss")):
@@ -133,12 +145,18 @@ class Checks:
         backends = ["ddp", "fsdp"]
         if importlib.util.find_spec("deepspeed"):
             backends.append("deepspeed --deepspeed.stage 3")
-        plan = [self.flags(FP32, f"--backend {name} --output-dir {{scratch}}/{name.split()[0]}") for name in backends]
+        self.on_two_ranks("many_runs.py", {f"{FP32} --backend {name}": 1e-4 for name in backends})
+
+    def two_ranks_on_one_card(self):
+        self.on_two_ranks("one_card.py", {FP32: 1e-4, GRAPHS: 5e-2})
+
+    def on_two_ranks(self, script, tolerances):
+        plan = [self.flags(own, f"--fresh --output-dir {{scratch}}/ranks-{n}") for n, own in enumerate(tolerances)]
         (self.scratch / "plan.json").write_text(json.dumps(plan))
-        done = helpers.torchrun(2, helpers.ROOT / "tests/many_runs.py", self.scratch / "plan.json")
+        done = helpers.torchrun(2, helpers.ROOT / "tests" / script, self.scratch / "plan.json")
         assert done.returncode == 0, done.stdout[-3000:]
-        for flags in plan:
-            self.compare(flags[-1], self.flags(), 1e-4)
+        for flags, tolerance in zip(plan, tolerances.values(), strict=True):
+            self.compare(flags[-1], self.flags(), tolerance)
 
     def with_kernels(self, **options):
         model = helpers.our_model(self.scratch / "llama", self.scratch / "adapter", **options).to(self.device)

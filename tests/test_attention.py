@@ -1,7 +1,5 @@
 """Each kind of attention against the plain formula, over all the ways in which documents share a context."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -13,56 +11,7 @@ from loratrain.prepare.examples import Example
 
 from helpers import kept_bytes, our_model, random_examples, save_adapter
 
-
-def flash_scores(q, k, causal, left, right):
-    distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    right = 0 if causal else right
-    unseen = (distance > (len(k) if left is None else left)) | (-distance > (len(k) if right is None else right))
-    return (torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5).masked_fill(unseen, -torch.inf)
-
-
-def flash_documents(q, k, v, bounds, key_bounds, longest, most_keys):
-    """Holds the caller to what the real operator needs, and might not check."""
-    assert (bounds.dtype, key_bounds.dtype) == (torch.int32, torch.int32)
-    assert (bounds[0], bounds[-1], key_bounds[0], key_bounds[-1]) == (0, len(q), 0, len(k))
-    assert longest >= max(2, bounds.diff().max())
-    assert most_keys >= key_bounds.diff().max()
-    assert {x.stride(2) for x in (q, k, v)} == {1}
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    for own, keys in zip(itertools.pairwise(bounds.tolist()), itertools.pairwise(key_bounds.tolist()), strict=True):
-        yield slice(*own), q[slice(*own)], k[slice(*keys)], v[slice(*keys)]
-
-
-def flash_forward(q, k, v, *arguments, window_size_left=None, window_size_right=None):
-    outputs, log_sums = [], []
-    for _, query, key, value in flash_documents(q, k, v, *arguments[:4]):
-        scores = flash_scores(query, key, arguments[5], window_size_left, window_size_right)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value))
-        log_sums.append(scores.logsumexp(-1))
-    return torch.cat(outputs), torch.cat(log_sums, 1), torch.empty(2), torch.empty(()), torch.empty(0)
-
-
-def flash_backward(grad, q, k, v, output, log_sums, *arguments, window_size_left=None, window_size_right=None):
-    """As in the FlashAttention paper, which takes the output and the log-sums on trust."""
-    assert log_sums.is_contiguous()
-    grads = []
-    for own, query, key, value in flash_documents(q, k, v, *arguments[:4]):
-        scores = flash_scores(query, key, arguments[5], window_size_left, window_size_right)
-        weights, mean = (scores - log_sums[:, own, None]).exp(), (grad[own] * output[own]).sum(-1).T[..., None]
-        slopes = weights * (torch.einsum("qhd,khd->hqk", grad[own], value) - mean) * q.shape[-1] ** -0.5
-        by_head = torch.einsum("hqk,qhd->khd", slopes, query), torch.einsum("hqk,qhd->khd", weights, grad[own])
-        summed = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in by_head)
-        grads.append((torch.einsum("hqk,khd->qhd", slopes, key), *summed))
-    return tuple(map(torch.cat, zip(*grads, strict=True)))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def flash_on_a_cpu():
-    """The two CUDA operators get a CPU implementation. All that is ours around them is the real thing."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", flash_forward, "CPU")
-        library.impl("_flash_attention_backward", flash_backward, "CPU")
-        yield
+pytestmark = pytest.mark.usefixtures("flash_on_a_cpu")
 
 
 def pairs(opening, prompts):
