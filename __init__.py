@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from loratrain.prepare import redaction
+
 __version__ = "0.1.0"
 
 
@@ -18,6 +20,10 @@ class RunError(Exception):
     """A failure whose cause is known. Shown as one message, with no traceback."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """Messages quote settings, and go to consoles, logs and notifications."""
+        return redaction.without_url_secrets(redaction.hidden(super().__str__()))
 
 
 class InputError(RunError):
@@ -37,7 +43,8 @@ def one_message(store: Any) -> Iterator[None]:
     They meet in `store`. No rank leaves before the message is out, since torchrun then ends the others.
     """
     try:
-        yield
+        with redaction.hidden_on_console():
+            yield
     except Exception as error:
         if isinstance(error, RunError):
             store.compare_set("error", "", f"{error.exit_status} {error}")

@@ -33,6 +33,8 @@ from loratrain.prepare.arguments import (
 )
 from loratrain.prepare.encoding import read_json, read_text
 from loratrain.prepare.flags import Data, Split
+from loratrain.prepare.redaction import REDACTED, as_variables, in_each_text, remember, safe_settings
+from loratrain.prepare.redaction import without_url_secrets as without_url_secrets
 from loratrain.prepare.scratch import Scratch
 
 DEFAULT_PLUGINS = (
@@ -64,10 +66,8 @@ USUAL_FLAGS = """The flags that most runs need:
   --backend NAME           ddp, fsdp or deepspeed, under torchrun
   --config FILE.yaml       any of the settings, from a file
 """
-URL = re.compile(r'https?://[^\s"\\]+')
-URL_SECRET = re.compile(
-    r"(?i)(://(?=[^/]*@)|[?&][\w-]*(?:token|sig|key|credential|password)[\w-]*=)(?!\S{0,40}?\$\{)[^@&]+"
-)
+# The data settings that say where rows are. The others make tokens, so they can't do with a ${REDACTED} in them.
+DATA_SOURCES = ("data.path", "data.val_path", "data.test_path", "data.fetch_command")
 
 
 @dataclass
@@ -352,18 +352,27 @@ class Config:
             everything = key != "r" and not self.lora.r and "all weights are trained"
             idle[f"lora.{key}"] = "--model.adapter brings its own" if self.model.adapter else everything
         found = {key: why for key in self.changed() for start, why in idle.items() if why and key.startswith(start)}
-        return [f"{flag(key)} has no effect: {why}." for key, why in found.items()]
+        notices = [f"{flag(key)} has no effect: {why}." for key, why in found.items()]
+        for key, value in flatten(self).items():
+            if key not in ("notes", "variables") and REDACTED in str(value):
+                notices.append(f"{flag(key)} was saved without a URL's secret. If the run needs that, give it again.")
+        return notices
 
     def saved(self) -> dict[str, Any]:
         """Every setting, nested as in a YAML file, with ${VAR} as typed. Safe to store and to log."""
         tree: dict[str, Any] = {}
-        for key, value in (flatten(self) | self.as_typed).items():
+        values = flatten(self)
+        values["variables"] = {k: v for k, v in self.variables.items() if f"variables.{k}" not in self.as_typed}
+        for key in ("model.name", "model.adapter"):  # one of them may have been filled in from the other
+            if values[key] and key not in self.given:
+                values[key] = as_variables(values[key])
+        for key, value in (values | self.as_typed).items():
             *sections, name = key.split(".")
             branch = tree
             for section in sections:
                 branch = branch.setdefault(section, {})
             text = json.dumps(value.name if isinstance(value, enum.Enum) else value, default=str)
-            branch[name] = json.loads(without_url_secrets(text))
+            branch[name] = safe_settings(json.loads(text))
         return tree
 
 
@@ -372,10 +381,6 @@ Extended = TypeVar("Extended", bound=Config)
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
-
-
-def without_url_secrets(text: str) -> str:
-    return URL.sub(lambda url: URL_SECRET.sub(r"\1${REDACTED}", url[0]), text)
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -426,6 +431,8 @@ def parse(
     values = flatten(_run_tyro(schema, flags, settings, values, prog)) | {"variables": values["variables"]}
 
     for key, (_, spec) in settings.items():
+        if key.startswith("data.") and key not in DATA_SOURCES and REDACTED in str(values[key]):
+            raise InputError(f"{flag(key)} was saved without a part of a URL that may be a secret. Give it again.")
         low, below = spec.metadata.get("limits", (None, None))
         if low is not None and isinstance(values[key], int | float) and not low <= values[key] < below:
             bounds = f"at least {low:g}" + (f" and below {below}" if below < math.inf else "")
@@ -441,6 +448,7 @@ def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dic
         for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
             if text is not None:  # as UTF-8, whatever the locale
                 os.environb.setdefault(name.encode(), text.encode())
+    os.environ.setdefault("REDACTED", REDACTED)  # it stands for itself, so that a run's config.yaml can be read
     flags, given = _read_given(argv, _switches(base))
     return {key: flags.get(key) or convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
 
@@ -454,7 +462,9 @@ def _read_given(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[st
     given: dict[str, Any] = {}
     for path in flags.pop("config", []):
         given |= read_settings(user_path(path))
-    return flags, {key: value for key, value in (given | words).items() if key not in flags}
+    given = {key: value for key, value in (given | words).items() if key not in flags}
+    in_each_text(remember, [flags, given])
+    return flags, given
 
 
 def _switches(schema: type) -> set[str]:

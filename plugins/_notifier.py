@@ -1,7 +1,6 @@
 """The base of the notifications: which events there are, what a message says, and how one is posted."""
 
 import contextlib
-import email.utils
 import inspect
 import json
 import os
@@ -19,6 +18,8 @@ from typing import Any
 from loratrain import InputError, RunError, __version__, limits, printable
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import cause, final_metrics, redacted, secret, warn
+from loratrain.prepare.redaction import in_each_text
+from loratrain.prepare.retries import retry_after
 from loratrain.prepare.storage import as_json
 
 EVENTS = {"finished": "success", "approved": "success", "rejected": "failure", "failed": "failure"}
@@ -120,6 +121,7 @@ class Notifier(Plugin):
         if getattr(self, message.event):
             message.title = " ".join(printable(redacted(message.title)).split())
             message.text = printable(redacted(message.text))
+            message.facts = in_each_text(redacted, message.facts)
             self.sending.append(threading.Thread(target=self.persist, args=[message, self.sending[-1:]], daemon=True))
             self.sending[-1].start()
 
@@ -169,13 +171,8 @@ def post(url: str, content: dict[str, Any], headers: dict[str, str] | None = Non
 
 
 def asked_pause(header: str, body: bytes) -> float:
-    """Retry-After has seconds or a date; Discord's body is more exact."""
-    seconds = [0.0]
+    """Discord's body is more exact than its Retry-After."""
+    seconds = [retry_after({"Retry-After": header})]
     with contextlib.suppress(ValueError, KeyError, TypeError):
         seconds.append(float(json.loads(body)["retry_after"]))
-    with contextlib.suppress(ValueError):
-        is_number = re.fullmatch(r"[\d.]+", header)
-        seconds.append(
-            float(header) if is_number else email.utils.parsedate_to_datetime(header).timestamp() - time.time()
-        )
     return max(seconds)

@@ -15,6 +15,7 @@ from loratrain import InputError
 from loratrain.config import Config, dotted
 from loratrain.plugins._chart import MOST_POINTS, Line, chart, number
 from loratrain.plugins._services import final_metrics
+from loratrain.prepare.redaction import hidden, safe_settings
 
 COLOURS = ("#2a7ad2", "#e0701b", "#22996b", "#c8519b", "#8868d8", "#b39500", "#d84848", "#22a5bb", "#808890")
 TITLES = {"loss": "Loss", "lr": "Learning rate", "tokens_per_s": "Tokens per second", "grad_norm": "Gradient norm"}
@@ -44,7 +45,7 @@ class Shown:
     def read(cls, folder: Path, result: dict[str, Any] | None = None) -> "Shown":
         """From a run folder. One that is running, or was killed, has its result so far in its newest checkpoint."""
         try:
-            settings = dotted(yaml.safe_load((folder / "config.yaml").read_bytes()))
+            settings = safe_settings(dotted(yaml.safe_load((folder / "config.yaml").read_bytes())))
         except (OSError, yaml.YAMLError, AttributeError):
             raise InputError(f"{folder} is no run folder: it has no readable config.yaml.") from None
         curves: dict[str, list[tuple[float, float]]] = {}
@@ -60,9 +61,8 @@ class Shown:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 result = result or (found := json.loads(path.read_bytes())).get("result", found)
         last_step = max((points[-1][0] for points in curves.values()), default=0)
-        return cls(
-            folder.resolve().name, settings, {"status": "unfinished", "step": last_step} | (result or {}), curves
-        )
+        name = hidden(folder.resolve().name)
+        return cls(name, settings, {"status": "unfinished", "step": last_step} | (result or {}), curves)
 
     def facts(self) -> dict[str, Any]:
         result, speeds = self.result, sorted(speed for _, speed in self.curves.get("tokens_per_s", []))

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from loratrain import InputError, printable, user_path
-from loratrain.config import without_url_secrets
 from loratrain.plugins import Run
+from loratrain.prepare import redaction
 
 SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASS|KEY|WEBHOOK|CREDENTIALS?)(_|$)")
 SUCCESSES = ("finished", "early_stopped", "approved")
@@ -36,6 +36,7 @@ def secret(name: str, what: str) -> str:
 
 def redacted(text: str) -> str:
     """Clients quote URLs, headers and keys in their errors."""
+    text = redaction.hidden(text)
     hidden = {value.strip(): name for name, value in os.environ.items() if SECRET_NAME.search(name)}
     for value, name in list(hidden.items()):
         if re.fullmatch(r"https?://[\w.:-]+/\S+", value):  # a webhook's path may be quoted without its host
@@ -43,8 +44,7 @@ def redacted(text: str) -> str:
     for value in sorted(hidden, key=len, reverse=True):
         if len(value) >= 8:  # a shorter one would match ordinary words
             text = text.replace(value, f"${{{hidden[value]}}}")
-    text = re.sub(r"(://[^\s/:@]*:)[^\s/@]+@", r"\1${REDACTED}@", text)  # in a database's URL too
-    return without_url_secrets(text)
+    return redaction.without_url_secrets(text)
 
 
 def cause(error: BaseException) -> str:

@@ -20,6 +20,7 @@ from loratrain import limits
 from loratrain.config import dotted
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import final_metrics, redacted, require, run_id, warn
+from loratrain.prepare.redaction import hidden
 
 PREEMPTED_SECONDS = 10  # of torchrun's 30
 
@@ -31,6 +32,7 @@ class Start:
     folder: str
     step: int  # from which training goes on
     settings: dict[str, Any]  # by dotted key, without secrets
+    folder_is_secret: bool = False  # its path has the value of a ${VAR}, so it must not be sent
 
 
 @dataclass
@@ -87,7 +89,11 @@ class Tracker(Plugin):
         self.listener.start()
         self.samples_sent = len(run.result.get("samples", [])) if run.step else 0
         settings = dotted(run.config.saved()) | {"ranks": run.world_size, "total_steps": run.total_steps}
-        start = Start(run_id(run), self.name or run.folder.resolve().name, str(run.folder), run.step, settings)
+        name = run.folder.resolve().name
+        if hidden(name) != name:  # many runs may have read that variable
+            name = f"{hidden(name)}-{run_id(run)[:8]}"
+        start = Start(run_id(run), self.name or name, str(run.folder), run.step, settings)
+        start.folder_is_secret = hidden(start.folder) != start.folder
         self.send(dataclasses.asdict(self), dataclasses.asdict(start))
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:

@@ -36,7 +36,10 @@ class Wandb(Tracker):
             id=os.environ.get("WANDB_RUN_ID", start.id),  # a sweep's agent names the run
             resume="allow",
             dir=os.environ.get("WANDB_DIR", start.folder),
-            settings=wandb.Settings(console="off", disable_git=True, save_code=False),
+            # Its details of the environment have the folder's path.
+            settings=wandb.Settings(
+                console="off", disable_git=True, save_code=False, x_disable_meta=start.folder_is_secret
+            ),
         )
         self.client.config.update(start.settings, allow_val_change=True)
         # W&B drops a step below its last, as after going back to a checkpoint. So ours is a field.

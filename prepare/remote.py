@@ -11,6 +11,8 @@ from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
 from loratrain import InputError
+from loratrain.prepare import retries
+from loratrain.prepare.redaction import REDACTED, without_url_secrets
 
 FIRST_RANGE, LARGEST_RANGE = 2**18, 2**23  # bytes; ranges grow while reading goes straight on
 PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # seconds before each further try: five minutes in all
@@ -28,7 +30,7 @@ class Remote:
 
     def __str__(self) -> str:
         """Without the password or the query, either of which may be a secret."""
-        parts = urlsplit(self.url)
+        parts = urlsplit(without_url_secrets(self.url))
         shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         return f"{self.hub[0]}/{self.hub[2]}" if self.hub else shown
 
@@ -48,12 +50,15 @@ class RemoteBytes(io.RawIOBase):
     answered: set[str] = set()  # noqa: RUF012  the hosts that are known to exist
 
     def __init__(self, remote: Remote) -> None:
+        self.response = contextlib.ExitStack()  # first, since close() runs even if this method raises
+        if REDACTED in remote.url:
+            raise InputError(f"The address of {remote} was saved without its secrets. Give the whole one again.")
         self.remote, self.host = remote, urlsplit(remote.url).netloc
         self.size = -1
+        self.asked_pause = 0.0  # by the server's last answer, in seconds
         self.version: str | None = None  # the server's ETag or date
         self.position, self.range = 0, FIRST_RANGE
         self.held, self.held_from = b"", 0
-        self.response = contextlib.ExitStack()
         self.chunks: Iterator[bytes] = iter(())
         self._fetch()
 
@@ -106,8 +111,9 @@ class RemoteBytes(io.RawIOBase):
                         raise InputError(
                             f"Cannot fetch {self.remote} ({problem}, {tries} tries). Check address and connection."
                         ) from None
+                    pause, self.asked_pause = max(pause, min(self.asked_pause, retries.LONGEST_PAUSE)), 0.0
                     if pause >= 4:
-                        print(f"warning: {self.remote}: {problem}. Trying again in {pause} s.", file=sys.stderr)
+                        print(f"warning: {self.remote}: {problem}. Trying again in {pause:.0f} s.", file=sys.stderr)
                     time.sleep(pause)
                     continue
             self.held = bytes(received)
@@ -128,7 +134,8 @@ class RemoteBytes(io.RawIOBase):
         request = _client(bool(self.remote.hub)).stream("GET", self.remote.url, headers=headers, timeout=30)
         response = self.response.enter_context(request)
         status, told = response.status_code, response.headers
-        if status in (408, 429) or status >= 500:
+        if retries.is_transient_status(status):
+            self.asked_pause = retries.retry_after(told)
             raise ConnectionError(f"status {status}")
         if status not in (200, 206, 416):  # the last: the file is empty
             access = "; a private or gated data set needs HF_TOKEN" * bool(self.remote.hub)

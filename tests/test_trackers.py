@@ -126,9 +126,9 @@ def test_a_missing_client_is_named_before_training(tiny, monkeypatch):
 def test_secrets_are_taken_out_of_messages(monkeypatch):
     monkeypatch.setenv("SLACK_WEBHOOK_URL", "https://hooks.example/services/planted")
     monkeypatch.setenv("TOKENIZERS_NOTE", "ordinary")
-    text = "/services/planted postgresql://me:planted@db/x https://s3.example/a?X-Amz-Signature=planted&b=1 ordinary"
+    text = "/services/planted postgresql://me:planted@db/x https://s3.example/a?X-Amz-Signature=planted&v=1 ordinary"
     assert "planted" not in (shown := _services.redacted(text))
-    assert shown.endswith("&b=1 ordinary")
+    assert shown.endswith("&v=1 ordinary")
 
 
 # --- The real clients ------------------------------------------------------------------------------

@@ -14,6 +14,7 @@ from loratrain.config import Config, parse
 from loratrain.launch import cli, jobs, node
 from loratrain.plugins import Run
 from loratrain.plugins._store import Store
+from loratrain.prepare.redaction import hidden_on_console
 from loratrain.prepare.storage import write_json, write_text
 
 REPORT = "test.json"
@@ -114,5 +115,5 @@ class Worker:
 
 
 if __name__ == "__main__":
-    with cli.one_message():
+    with hidden_on_console(), cli.one_message():
         getattr(Worker(Path(os.environ["LORATRAIN_JOB"])), sys.argv[1])()

@@ -1,0 +1,189 @@
+"""Keeps two things out of what is saved and shown: the secrets in URLs, and the values that come from ${VAR}."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import quote, unquote
+
+REDACTED = "${REDACTED}"
+PASSED_ON = "LORATRAIN_URL_SECRET_"  # and a number: the variables in which the pipeline hands such secrets to its job
+# Query parameters that choose a version, a format or a part. Any other may be a credential.
+HARMLESS = {"version", "versionid", "v", "rev", "revision", "ref", "generation"}
+HARMLESS |= {"format", "download", "dl", "raw", "export", "alt", "split", "subset", "page"}
+
+VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+# The first form is a password with an unescaped / ? or #: what follows the colon is no port.
+USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#@:\[]*:(?!\d*[/?#]|\$\{)[^\s/?#@]*[/?#][^\s@]*|[^\s/?#]+)(?=@)")
+# A URL may also start with a variable, as in ${SERVER}/rows.jsonl?key=...
+WITH_QUERY = re.compile(r"""((?:\bhf)?://|\$\{\w+\}(?=/))([^\s"<>?#;]*+)([?#;][^\s"<>]*[^\s"<>.,;:)\]'])?""")
+PARAMETER = re.compile(r"([?#;&])([^&#]*)")
+SHORT = 8  # characters. A value with fewer is looked for only as a whole word, and not at all if it is an ordinary one
+
+_variables: set[str] = set()  # the names that this process's settings have read
+_url_parts: dict[str, str] = {}  # the secret parts of their URLs, and what is shown for each
+
+
+# --- URLs ------------------------------------------------------------------------------------------
+
+
+def without_url_secrets(text: str, stand_in: Callable[[str], str] = lambda secret: REDACTED) -> str:
+    """Replaces the user info of each URL, and each query value that is not known to be harmless. A ${VAR} stays."""
+
+    def replaced(secret: str) -> str:
+        uses_a_default = any(value and not os.environ.get(name) for name, value in VARIABLE.findall(secret))
+        if VARIABLE.sub("", secret) or uses_a_default or PASSED_ON in secret:
+            return stand_in(secret)
+        return VARIABLE.sub(r"${\1}", secret)  # without its default, which would be a secret too
+
+    def default(variable: re.Match[str]) -> str:
+        """A default can't hold a ${REDACTED}, so only the part that applies is kept."""
+        name, value = variable[1], variable[2] or ""
+        if without_url_secrets(value) == value:
+            return variable[0]
+        return f"${{{name}}}" if os.environ.get(name) else value
+
+    def user_info(found: re.Match[str]) -> str:
+        if text.endswith("hf://", 0, found.start()) and ":" not in found[0]:  # hf://name@revision
+            return found[0]
+        if parts := re.fullmatch(r"(\$\{[^}]*\}|[^:]*):(\$\{[^}]*\})", found[0]):
+            return f"{replaced(parts[1])}:{replaced(parts[2])}"
+        return replaced(found[0])
+
+    def parameter(found: re.Match[str]) -> str:
+        name, equals, value = found[2].partition("=")
+        if name.lower() in HARMLESS and re.fullmatch(r"[\w./-]*", value):
+            return found[0]
+        if equals and value.strip("=") and re.fullmatch(r"[\w.%\[\]-]+", name):
+            return f"{found[1]}{name}={replaced(value)}"
+        return found[1] + replaced(found[2])  # a bare token, which may end in base64's padding
+
+    def query(url: re.Match[str]) -> str:
+        if not url[3] or (url[1] == "hf://" and "=" not in url[3]):  # there, ? is a wildcard
+            return url[0]
+        return url[1] + url[2] + PARAMETER.sub(parameter, url[3])
+
+    text = VARIABLE.sub(default, text)
+    text = USER_INFO.sub(user_info, text)
+    return WITH_QUERY.sub(query, text)
+
+
+def in_each_text(change: Callable[[str], str], tree: Any) -> Any:
+    """A copy of nested dicts and lists, with every text changed. Keys stay."""
+    if isinstance(tree, dict):
+        return {key: in_each_text(change, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [in_each_text(change, item) for item in tree]
+    return change(tree) if isinstance(tree, str) else tree
+
+
+def safe_settings(settings: Any) -> Any:
+    """As they are saved today. Earlier versions hid less, so what they saved goes through this before any use."""
+    return in_each_text(without_url_secrets, settings)
+
+
+# --- What the settings read ------------------------------------------------------------------------
+
+
+def remember(typed: str) -> str:
+    """From now on, `hidden` looks for the secrets in this setting's text. Returns the text."""
+    _variables.update(name for name, _ in VARIABLE.findall(typed))
+    for found in USER_INFO.finditer(typed):
+        _url_parts[f"://{found[0]}@"] = without_url_secrets(f"://{found[0]}@")
+    for found in WITH_QUERY.finditer(typed):
+        if found[3] and "=" in found[3]:
+            _url_parts[found[3]] = without_url_secrets(f"://{found[3]}").removeprefix("://")
+    return typed
+
+
+def hidden(text: str) -> str:
+    """For people to read: the settings' secrets are replaced, also where only a path's or a URL's end is shown."""
+    stand_ins = dict(_url_parts)
+    for variable, value in _values().items():
+        address = re.split("[?#]", USER_INFO.sub("", value).replace("://@", "://"))[0]
+        forms = [value.strip(), " ".join(value.split()), repr(value)[1:-1], json.dumps(value)[1:-1]]
+        forms += [quote(value, safe="", errors="replace")]
+        if "/" in value:
+            forms += [address, _as_path(value), Path(address).name, unquote(Path(address).name)]
+        stand_ins = dict.fromkeys(forms, variable) | stand_ins | {value: variable}
+    return _replace(text, stand_ins)
+
+
+def as_variables(text: str) -> str:
+    """For a setting that will be read again: a ${VAR} takes the place only of what it expands to."""
+    text = _replace(text, {value: variable for variable, value in _values().items()})
+    for variable, value in _values().items():
+        path = _as_path(value)
+        if path != value and _is_telling(path):  # it is the same only as whole parts of a path
+            start = "^" if path.startswith("/") else "(?<![^/])"
+            text = re.sub(f"{start}{re.escape(path)}(?![^/])", variable, text)
+    return text
+
+
+def _values() -> dict[str, str]:
+    return {f"${{{name}}}": os.environ[name] for name in sorted(_variables) if os.environ.get(name)}
+
+
+def _as_path(value: str) -> str:
+    return os.path.expanduser(Path(value))  # noqa: PTH111  which leaves an unknown ~user as it is
+
+
+def _is_telling(value: str) -> bool:
+    """Whether a text that has it is likely to have it from the variable."""
+    if re.fullmatch(r"-?\d*\.\d+|[\d.]+e-?\d{1,2}", value):  # a rate or a share, which the metrics show anyway
+        return False
+    return len(value) >= SHORT or (len(value) > 3 and not value.isalpha() and not value.isdigit())
+
+
+def _replace(text: str, stand_ins: dict[str, str]) -> str:
+    patterns = []
+    for value in sorted(stand_ins, key=len, reverse=True):
+        if value not in text or not _is_telling(value):
+            continue
+        pattern = re.escape(value)
+        if value.isalpha():
+            pattern = f"(?<!--){pattern}"  # not in a flag's name
+        elif len(value) < SHORT and value[0].isalnum():
+            pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"  # with no letter or digit beside it
+        patterns.append(pattern)
+    if not patterns:
+        return text
+    patterns.append(r"\$\{\w+\}")  # skipped, so that a second pass changes nothing
+    return re.sub("|".join(patterns), lambda found: stand_ins.get(found[0], found[0]), text)
+
+
+# --- The console -----------------------------------------------------------------------------------
+
+
+class _HidingStream:
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        self.stream.write(hidden(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextlib.contextmanager
+def hidden_on_console(stdout: bool = True) -> Iterator[None]:
+    """Covers what libraries and plugins print too. Without `stdout`, for a command whose output is the user's data."""
+    names = ("stdout", "stderr") if stdout else ("stderr",)
+    streams = {name: _HidingStream(getattr(sys, name)) for name in names if getattr(sys, name)}
+    for name, stream in streams.items():
+        setattr(sys, name, stream)
+    try:
+        yield
+    except Exception:
+        streams.pop("stderr", None)  # it stays, for the traceback
+        raise
+    finally:
+        for name, stream in streams.items():
+            if getattr(sys, name) is stream:
+                setattr(sys, name, stream.stream)
