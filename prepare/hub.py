@@ -1,12 +1,21 @@
 """The files of a model or an adapter, from a folder or from the Hugging Face Hub."""
 
+import contextlib
+import functools
+import os
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, user_path
+from loratrain.prepare import retries, storage
 from loratrain.prepare.encoding import read_json
+from loratrain.prepare.flags import Data
+from loratrain.prepare.hub_listing import asking, known_files, list_files
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_assumed_absent: set[tuple[str, str]] = set()  # offline; each gets one notice
 
 
 class Repository:
@@ -46,25 +55,46 @@ class Repository:
         # The cache comes first: a run starts sooner, and its model does not change under it.
         try:
             cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
-            if cached is not None and not isinstance(cached, str):
+            if isinstance(cached, str):
+                path = Path(cached)
+            elif cached is not None or self._is_listed(file) is False:
                 return None  # known to be absent
-            path = Path(cached or huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+            else:
+                download = functools.partial(huggingface_hub.hf_hub_download, self.name, file, revision=self.revision)
+                path = Path(asking(download))
         except errors.RemoteEntryNotFoundError:
             return None
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            if not required:
-                # Mirrors answer 403 for what they lack. Anything else may hide a file that is there.
-                if status not in (403, 404) and not huggingface_hub.constants.HF_HUB_OFFLINE:
-                    print(
-                        f"warning: the Hub did not say whether {self.name} has {file}; going on without.",
-                        file=sys.stderr,
-                    )
+        except (errors.HTTPError, errors.HFValidationError, OSError) as error:
+            if not required and self._counts_as_absent(file, error):
                 return None
-            raise InputError(f"{self.flag} {self.name}: {self._cause(file, cause)}") from error
+            raise InputError(f"{self.flag} {self.name}: {self._cause(file, error)}") from error
         self.revision = path.parents[file.count("/")].name
         return path
+
+    def _is_listed(self, file: str) -> bool | None:
+        """None if no listing of this commit has been fetched."""
+        names = known_files(self.name, "model", self.revision or "", storage.cache_root(Data()))
+        return None if names is None else file in names
+
+    def _counts_as_absent(self, file: str, error: Exception) -> bool:
+        """For a failure other than the Hub's own word that there is no such file."""
+        from huggingface_hub import constants, errors
+
+        if constants.HF_HUB_OFFLINE:
+            if self._is_listed(file):
+                return False
+            if (self.name, file) not in _assumed_absent and os.environ.get("RANK", "0") == "0":
+                print(f"notice: offline, {self.name} is taken to have no {file}: the cache has none.", file=sys.stderr)
+            _assumed_absent.add((self.name, file))
+            return True
+        status = retries.status_of(error)
+        if status not in (401, 403, 404):
+            return False
+        # A mirror answers a bare 403 or 404 for what it lacks, and a gated model refuses every file. The listing tells.
+        with contextlib.suppress(errors.HTTPError, OSError, ValueError):
+            if self.revision and COMMIT.fullmatch(self.revision):
+                return file not in list_files(self.name, "model", self.revision, storage.cache_root(Data()))
+        return status == 404 and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
 
     def _cause(self, file: str, error: BaseException) -> str:
         from huggingface_hub import constants, errors
@@ -76,5 +106,16 @@ class Repository:
             return f"the Hub has no revision {self.revision} of it. Check --model.revision."
         if constants.HF_HUB_OFFLINE:
             return f"no such folder, its {file} is not in the cache, and HF_HUB_OFFLINE is set. Run once without."
+        status = retries.status_of(error)
+        if retries.is_transient(error):
+            problem = f"it answers {status}" if status else type(retries.causes(error)[-1]).__name__
+            return (
+                f"no such folder, and the Hub did not say whether it has {file} ({problem}). Check spelling and "
+                "connection, and run the same command again. If all of it is in the cache, set HF_HUB_OFFLINE=1."
+            )
+        if isinstance(error, OSError) and error.strerror:
+            return (
+                f"its {file} can't be written to {constants.HF_HUB_CACHE}: {error.strerror}. Free it, or set HF_HOME."
+            )
         remedy = f"Check spelling and connection; if it is private, {token}."
         return f"no such folder, and the Hub did not give its {file}. {remedy}"

@@ -1,19 +1,21 @@
 """Which files of a Hugging Face data set make up a subset and a split."""
 
 import contextlib
-import fnmatch
 import json
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 
 from loratrain import InputError, suggestion
-from loratrain.prepare import storage
+from loratrain.prepare import hub_splits, retries, storage
 from loratrain.prepare.encoding import read_text
 from loratrain.prepare.flags import Data
+from loratrain.prepare.hub_listing import asking, list_files
+from loratrain.prepare.hub_splits import matching
 from loratrain.prepare.readers import SUFFIXES, suffix
 from loratrain.prepare.remote import Remote
 
@@ -22,8 +24,11 @@ SPLIT_WORDS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation"
 NOT_DATA = re.compile(
     r"(?i)(^|/)([.~]|__)|(^|/)((readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json)$"
 )
+HELD_OUT = re.compile(r"(?i)(?<![a-z])(test|testing|validation|valid|val|dev|eval|evaluation)(?![a-z])")
+# A revision ends at the next slash, except for the Hub's own refs. Any other slash in one is written %2F.
 ADDRESS = re.compile(
-    r"(?:hf://(?:datasets/)?)?(?P<id>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>[^/]+))?(?:/(?P<files>.*))?"
+    r"(?:hf://(?:datasets/)?)?(?P<id>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<files>.*))?"
 )
 
 
@@ -68,51 +73,123 @@ def find(name: str, flag: str, split: str, data: Data) -> tuple[list[Remote], st
     where, address = f"{flag} {name}", ADDRESS.fullmatch(name)
     if not address:
         raise InputError(f"{where} is no Hub address. Write owner/name, or hf://datasets/owner/name/FILES.")
-    dataset = address["id"]
-    commit, names = _listing(dataset, address["revision"] or data.revision, where, storage.cache_root(data))
+    dataset, revision = address["id"], unquote(address["revision"] or "") or data.revision
+    commit, names = _listing(dataset, revision, where, storage.cache_root(data))
 
     def remote(path: str) -> Remote:
         url = huggingface_hub.hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
         return Remote(url, (dataset, commit, path))
 
-    files = data_files(names, any_suffix=bool(data.reader))
-    if address["files"]:
-        files = _matching(names, [address["files"]]) or _matching(files, [address["files"].rstrip("/") + "/**"])
-    elif subsets := _subsets(download(remote("README.md"))) if "README.md" in names else {}:
-        default = [key for key, subset in subsets.items() if subset.get("default") or key == "default"]
-        only = default[0] if default else next(iter(subsets)) if len(subsets) == 1 else None
-        files = _declared(subsets[choose(data.subset or only, subsets, "subset", where)], names, files, split, where)
-    elif files:
-        if data.subset and data.subset != "default":
-            folders = sorted({folder for file in files for folder in PurePosixPath(file).parent.parts}) or ["default"]
-            subset = choose(data.subset, folders, "subset", where)
-            files = [file for file in files if subset in PurePosixPath(file).parent.parts]
-        files = of_split(files, split, where)
+    remarks: list[str] = []
+    if glob := address["files"]:
+        below = [glob.rstrip("/") + "/**"]
+        files = matching(names, [glob]) or matching(data_files(names, any_suffix=bool(data.reader)), below)
+    else:
+        subsets: dict[str, dict[str, Any]] = {}
+        for card in ("README.md", ".huggingface.yaml"):  # the second overrules
+            if card in names:
+                subsets = _subsets(download(remote(card))) or subsets
+        files, remarks = select(names, subsets, data.subset, split, where, any_format=bool(data.reader))
     if not files:
         raise InputError(f"{where} has no such data files. One that only a loading script makes can't be read.")
-    return [remote(file) for file in files], f"{dataset} gives {len(files):,} file(s) at revision {commit}."
+    line = " ".join([f"{dataset} gives {len(files):,} file(s) at revision {commit}.", *remarks])
+    return [remote(file) for file in files], line
+
+
+def select(
+    names: list[str], subsets: dict[str, dict[str, Any]], subset: str | None, split: str, where: str, any_format: bool
+) -> tuple[list[str], list[str]]:
+    """The files that `datasets` takes for a split, in the order of their names, and remarks on that choice."""
+    if subsets:
+        default = [key for key, config in subsets.items() if config.get("default") or key == "default"]
+        only = default[0] if default else next(iter(subsets)) if len(subsets) == 1 else None
+        config = subsets[choose(subset or only, subsets, "subset", where)]
+        folder = config.get("data_dir")
+        paths = _below(names, folder if isinstance(folder, str) else "")
+        if config.get("data_files"):
+            return [paths[path] for path in _declared(config["data_files"], list(paths), split, where, any_format)], []
+    else:
+        paths = _in_subset(names, subset, where)
+
+    splits = hub_splits.by_names(list(paths), any_format)
+    if not splits:
+        return [], []
+    if split not in splits and split not in SPLIT_WORDS:  # `datasets` has no such split, but a file may be named so
+        with contextlib.suppress(InputError):
+            splits[split] = of_split(data_files(paths, any_format), split, where)
+    found = splits[choose(split, splits, "split", where)]
+    kept = found if any_format else hub_splits.in_one_format(found)
+    remarks = []
+    if others := sorted(set(found) - set(kept)):
+        remarks.append(f"It leaves out {len(others):,} in another format, such as {others[0]}.")
+    if split == "train" and (doubtful := [path for path in kept if HELD_OUT.search(path)]):
+        remarks.append(
+            f"As in `datasets`, {doubtful[0]} counts as training data. To choose, write hf://datasets/OWNER/NAME/FILES."
+        )
+    return sorted(paths[path] for path in kept), remarks
+
+
+def _below(names: list[str], folder: str) -> dict[str, str]:
+    """The names in a folder, by their paths from there."""
+    prefix = "".join(f"{part}/" for part in PurePosixPath(folder.strip("/")).parts)
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+
+
+def _in_subset(names: list[str], subset: str | None, where: str) -> dict[str, str]:
+    """With no card, a subset is a folder, at any depth. The keys lack its name, which says nothing of the split."""
+    folders = {folder for name in data_files(names, any_suffix=True) for folder in name.split("/")[:-1]}
+    if not subset or (subset == "default" and subset not in folders):
+        return {name: name for name in names}
+    folder = "/" + choose(subset, sorted(folders) or ["default"], "subset", where) + "/"
+    return {f"/{name}".replace(folder, "/", 1)[1:]: name for name in names if folder in f"/{name}"}
+
+
+def _declared(declared: Any, names: list[str], split: str, where: str, any_format: bool) -> list[str]:
+    """By a card's `data_files`: a glob, a list of them, or those for each split."""
+    if isinstance(declared, list) and all(isinstance(entry, dict) for entry in declared):
+        declared = {entry["split"]: entry.get("path") for entry in declared if isinstance(entry.get("split"), str)}
+    splits = {str(key): value for key, value in declared.items()} if isinstance(declared, dict) else {"train": declared}
+    patterns = splits[choose(split, splits, "split", where)]
+    files: set[str] = set()
+    for pattern in patterns if isinstance(patterns, list) else [patterns]:
+        if not isinstance(pattern, str):
+            raise InputError(f"{where}: its card's data_files are no paths. Write hf://datasets/OWNER/NAME/FILES.")
+        found = hub_splits.resolve(names, pattern)
+        if re.search(r"[*?[]", pattern):
+            found = hub_splits.data_among(found, any_format)
+        elif not found:
+            raise InputError(
+                f"{where}: its card names {pattern}, which it lacks. Write hf://datasets/OWNER/NAME/FILES."
+            )
+        files.update(found)
+    return sorted(files)
 
 
 def _listing(dataset: str, revision: str | None, where: str, root: Path) -> tuple[str, list[str]]:
     """Remembered, so that a data set that was downloaded can be used offline and is known to be whole."""
-    import huggingface_hub
+    import huggingface_hub.constants
     from huggingface_hub.errors import HTTPError
 
     note = root / "listings" / storage.key(huggingface_hub.constants.ENDPOINT, dataset, revision)
     try:
-        info = huggingface_hub.HfApi().dataset_info(dataset, revision=revision, timeout=60)
+        info = asking(lambda: huggingface_hub.HfApi().dataset_info(dataset, revision=revision, timeout=60))
+        commit = str(info.sha)
+        names = list_files(dataset, "dataset", commit, root)
     except (HTTPError, OSError, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 500)
+        status = retries.status_of(error)
         with contextlib.suppress(OSError, ValueError):
-            if status >= 429:  # no answer, as against a refusal
+            if status is None or retries.is_transient_status(status):  # no answer, as against a refusal
                 commit, names = json.loads(note.read_text())
                 return commit, names
+        if status and retries.is_transient_status(status):
+            raise InputError(
+                f"{where}: no such file, and the Hugging Face Hub answers {status}. Run the same command again later."
+            ) from error
         raise InputError(
             f"{where}: no such file, and the Hugging Face Hub gave no such data set"
-            f"{f' at revision {revision}' * bool(revision)}. Check spelling and connection; "
+            f"{f' at revision {revision}' if revision else ''}. Check spelling and connection; "
             "a private or gated one needs its terms accepted, and HF_TOKEN."
         ) from error
-    commit, names = str(info.sha), sorted(file.rfilename for file in info.siblings or ())
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps([commit, names]))
@@ -126,7 +203,9 @@ def download(file: Remote) -> Path:
     assert file.hub
     dataset, commit, path = file.hub
     try:
-        return Path(huggingface_hub.hf_hub_download(dataset, path, repo_type="dataset", revision=commit))
+        return Path(
+            asking(lambda: huggingface_hub.hf_hub_download(dataset, path, repo_type="dataset", revision=commit))
+        )
     except (HTTPError, OSError) as error:
         raise InputError(
             f"Cannot download {file} ({getattr(error, 'strerror', None) or type(error).__name__}). Check connection "
@@ -135,34 +214,12 @@ def download(file: Remote) -> Path:
 
 
 def _subsets(card: Path) -> dict[str, dict[str, Any]]:
-    """The `configs` in the YAML that opens a data set's README."""
-    opening = re.match(r"\s*---\s*\n(.*?)\n---", read_text(card), re.DOTALL)
+    """The `configs` in a YAML file, or in the YAML that opens a README."""
+    text = read_text(card)
+    if card.suffix == ".md":
+        opening = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+        text = opening[1] if opening else ""
     try:
-        configs = yaml.safe_load(opening[1])["configs"] if opening else []
-        return {str(subset["config_name"]): subset for subset in configs}
+        return {str(subset["config_name"]): subset for subset in yaml.safe_load(text)["configs"]}
     except (yaml.YAMLError, TypeError, KeyError):
         return {}
-
-
-def _declared(subset: dict[str, Any], names: list[str], files: list[str], split: str, where: str) -> list[str]:
-    folder = str(subset.get("data_dir") or "").strip("/")
-    folder, declared = folder + "/" * bool(folder), subset.get("data_files")
-    if not declared:
-        return of_split([file for file in files if file.startswith(folder)], split, where)
-    if isinstance(declared, list) and isinstance(declared[0], dict):
-        declared = {str(entry.get("split")): entry.get("path") for entry in declared}
-    splits = declared if isinstance(declared, dict) else {"train": declared}
-    patterns = splits[choose(split, splits, "split", where)]
-    patterns = patterns if isinstance(patterns, list) else [patterns]
-    return _matching(data_files(names, any_suffix=True), [folder + str(item).removeprefix("./") for item in patterns])
-
-
-def _matching(names: list[str], patterns: list[str]) -> list[str]:
-    def matches(parts: list[str], pattern: list[str]) -> bool:
-        if not parts or not pattern:
-            return not parts and not pattern
-        if pattern[0] == "**":
-            return len(pattern) == 1 or matches(parts, pattern[1:]) or matches(parts[1:], pattern)
-        return fnmatch.fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
-
-    return [name for name in names if any(matches(name.split("/"), pattern.split("/")) for pattern in patterns)]

@@ -4,8 +4,11 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+PAGE = 3  # entries of a tree in one answer, and all that a repository's info names
 
 
 class Hub(ThreadingHTTPServer):
@@ -16,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.files = {}  # served under /files/
         self.served = []  # (path, bytes sent, Authorization)
         self.ranges, self.drop_every, self.token, self.down = True, 0, None, False
+        self.troubles = {}  # by the end of a path: (status, headers) for each of its next requests; status 0 hangs up
+        self.asked = []  # (time, path)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, dataset, files, branch="main"):
@@ -35,14 +40,18 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         if hub.down:
             return self.answer(503)
+        if self.has_trouble(path):
+            return None
         if path.startswith("/files/"):
             return self.send_file(hub.files.get(path.removeprefix("/files/")), {})
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         if asked := re.fullmatch(r"/api/datasets/(\w+/\w+)(?:/revision/(.+))?", path):
             commit, files = hub.revisions.get((asked[1], asked[2] or "main"), (None, {}))
-            info = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files][:PAGE]}
             return self.answer(200 if commit else 404, json.dumps(info).encode())
+        if asked := re.fullmatch(r"/api/(?:datasets|models)/(\w+/\w+)/tree/(\w+)", path):
+            return self.send_tree(path, hub.revisions[asked[1], asked[2]][1])
         asked = re.fullmatch(r"(?:/datasets)?/(\w+/\w+)/resolve/(\w+)/(.+)", path)
         if not asked or (asked[1], asked[2]) not in hub.revisions:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -50,6 +59,27 @@ class Handler(BaseHTTPRequestHandler):
         return self.send_file(files.get(asked[3]), {"X-Repo-Commit": commit})
 
     do_HEAD = do_GET
+
+    def has_trouble(self, path):
+        self.server.asked.append((time.monotonic(), path))
+        for end, answers in self.server.troubles.items():
+            if path.endswith(end) and answers:
+                status, headers = answers.pop(0)
+                if status:
+                    self.answer(status, headers=headers)
+                return True
+        return False
+
+    def send_tree(self, path, files):
+        query = parse_qs(urlsplit(self.path).query)
+        assert query["recursive"][0].lower() == "true"
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        entries = [{"type": "directory", "path": name, "oid": "0"} for name in sorted(folders)]
+        entries += [{"type": "file", "path": name, "oid": "0", "size": len(files[name])} for name in files]
+        start = int(query.get("cursor", [0])[0])
+        link = f'<{self.server.url}{path}?recursive=true&cursor={start + PAGE}>; rel="next"'
+        headers = {"Link": link} if start + PAGE < len(entries) else {}
+        self.answer(200, json.dumps(entries[start : start + PAGE]).encode(), headers)
 
     def send_file(self, content, headers):
         if content is None:
