@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ class Damaged(Exception):
 
 class Shelf:
     """A store holds items, each a folder of files under a name. A subclass writes the first five methods."""
+
+    ready_at = -math.inf  # by time.monotonic(). A store that limits writes moves it, and the next checkpoint waits
 
     def connect(self, run_name: str) -> str:
         """Finds this run's place, and returns it for messages. Raises InputError for a wrong setting."""

@@ -22,9 +22,12 @@ from loratrain.plugins._page import Shown, page
 from loratrain.plugins._ranked import chosen_for_export
 from loratrain.plugins._services import SUCCESSES, Result, cause, run_id, warn, within
 from loratrain.plugins._shelf import Shelf
+from loratrain.prepare.redaction import hidden
+from loratrain.prepare.retries import asked_pause
 from loratrain.prepare.storage import key, sha256, write_json
 
 VERSION = re.compile(r"(?!checkpoint-|probe-|main$|.*-merged$)[A-Za-z0-9]+([._-][A-Za-z0-9]+)*")
+PAUSE_AT_A_STOP = 60  # the most seconds that a run which is stopping early waits, where the store asks for a pause
 
 
 @dataclass
@@ -55,10 +58,10 @@ class Store(Plugin, Shelf):
             raise InputError(f"{self.flag('version')} {self.version} is no usable name. Give one like v1.2.0.")
         name = self.run_name or run.folder.resolve().name
         with self.refusing():
-            place = self.connect(name)
+            place = self.patiently(lambda: self.connect(name))
             self.probe()
             if self.keep:
-                fetch(self, run, place, name)
+                self.patiently(lambda: fetch(self, run, place, name))
         self.place, self.outbox = place, run.folder / f".{self.plugin}-uploads"
 
     @contextlib.contextmanager
@@ -76,8 +79,25 @@ class Store(Plugin, Shelf):
         """Credentials that can only read would otherwise be found out at the first save."""
         name = f"probe-{uuid.uuid4().hex[:8]}"
         with tempfile.TemporaryDirectory() as scratch:
-            self.put_json(name, Path(scratch, "probe.json"), {"purpose": "loratrain checks that it can write here"})
-        self.delete(name)
+            content = {"purpose": "loratrain checks that it can write here"}
+            self.patiently(lambda: self.put_json(name, Path(scratch, "probe.json"), content))
+        self.patiently(lambda: self.delete(name))
+
+    def patiently(self, action: Callable[[], Result]) -> Result:
+        """Waits out the pauses that the store asks for, up to wait_minutes in all. Any other error is raised."""
+        deadline = time.monotonic() + 60 * self.wait_minutes
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                if not (seconds := asked_pause(error)):
+                    raise
+                asks = f"{self.plugin} store asks for a pause of {seconds:,.0f} seconds"
+                if time.monotonic() + seconds > deadline:
+                    remedy = f"Run the same command after that, or raise {self.flag('wait_minutes')}."
+                    raise RunError(f"The {asks}. Nothing is lost. {remedy}") from None
+                warn(f"the {asks}. Waiting.")
+                time.sleep(seconds)
 
     def on_plan(self, run: Run) -> None:
         self.id = run_id(run)[:8]
@@ -109,8 +129,9 @@ class Store(Plugin, Shelf):
 
     def on_end(self, run: Run, status: str) -> None:
         try:
-            if self.uploads and not self.uploads.given_up and not self.uploads.finish(2, 60 * self.wait_minutes):
-                warn(f"{self.uploads.problem} It is in the run folder, and goes up at the next start.")
+            uploads = self.uploads
+            if uploads and not uploads.given_up and not uploads.finish(2, 60 * self.wait_minutes, PAUSE_AT_A_STOP):
+                warn(f"{uploads.problem} It is in the run folder, and goes up at the next start.")
             if self.place and self.final and status in SUCCESSES and not self.has_published:  # it had ended without one
                 self.publish(run, status)
         finally:
@@ -140,7 +161,7 @@ class Store(Plugin, Shelf):
             details |= {"is_adapter": path.name == "adapter", "step": run.step, "total_steps": result["total_steps"]}
             wanted = f"{name}-merged" if name else self.version
             name = self.persist("publish the model in", functools.partial(self.add_version, wanted, folder, details))
-            run.result.setdefault("stored", {}).setdefault(self.plugin, {"place": self.place})[path.name] = name
+            run.result.setdefault("stored", {}).setdefault(self.plugin, {"place": hidden(self.place)})[path.name] = name
             run.log(f"The {path.name} is {name} in {self.place}.")
 
     def automatic_version(self, weights: str) -> str:
@@ -166,7 +187,7 @@ class Store(Plugin, Shelf):
         late = RunError(f"{self.place} is too slow. Raise {self.flag('wait_minutes')}, and run the same command again.")
         for pause in (*_uploads.PAUSES, 0):
             try:
-                return within(60 * self.wait_minutes, action, late)
+                return self.patiently(lambda: within(60 * self.wait_minutes, action, late))
             except RunError:
                 raise
             except Exception as error:

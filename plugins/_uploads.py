@@ -1,16 +1,19 @@
 """Checkpoints on their way to a store, beside training, and the pruning of those that are there."""
 
+import math
 import os
 import re
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from loratrain.plugins._services import cause, warn
 from loratrain.plugins._shelf import Shelf
+from loratrain.prepare.retries import asked_pause
 from loratrain.prepare.storage import sha256
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)  # between tries. The last is repeated
@@ -56,6 +59,9 @@ class Uploads:
         self.best: list[int] = []  # the steps that may yet be exported
         self.change = threading.Condition()
         self.busy, self.given_up, self.failures, self.problem = False, False, 0, ""
+        self.newest_sent = -1  # its step
+        self.barred_until = -math.inf  # by time.monotonic(), as the store has asked
+        self.is_finishing = False
 
     def add(self, newest: Path, best: list[Path]) -> None:
         with self.change:
@@ -73,6 +79,8 @@ class Uploads:
     def work(self) -> None:
         while True:
             with self.change:
+                while self.waiting and not self.given_up and (seconds := self.seconds_to_wait()) > 0:
+                    self.change.wait(min(seconds, 3600))
                 if self.given_up or not self.waiting:
                     self.busy = False
                     return self.change.notify_all()
@@ -80,19 +88,26 @@ class Uploads:
                 self.problem = f"step {step} is not yet in {self.place}: the upload takes too long."
             try:
                 self.upload(step, folder, best)
-                self.failures = 0
+                self.failures, self.newest_sent = 0, max(step, self.newest_sent)
             except Exception as error:
                 with self.change:
                     self.problem = f"step {step} is not yet in {self.place}: {cause(error)}."
                     if not self.failures:
                         warn(f"{self.problem} It is safe in the run folder, and is tried again.")
                     self.failures += 1
+                    self.barred_until = time.monotonic() + asked_pause(error)
                     self.change.notify_all()
                     if step not in self.waiting and (step in self.best or step > max(self.waiting, default=-1)):
                         self.waiting[step] = folder, best
                         self.change.wait(PAUSES[min(self.failures, len(PAUSES)) - 1])  # a new save ends it
                         continue
             shutil.rmtree(folder, ignore_errors=True)
+
+    def seconds_to_wait(self) -> float:
+        """The store's own pace holds back neither the end of the run, nor a best checkpoint behind the newest."""
+        is_paced = not self.is_finishing and max(self.waiting) > self.newest_sent
+        until = max(self.barred_until, self.shelf.ready_at) if is_paced else self.barred_until
+        return until - time.monotonic()
 
     def upload(self, step: int, folder: Path, best: list[int]) -> None:
         stored = stored_checkpoints(self.shelf)
@@ -109,14 +124,20 @@ class Uploads:
             for item in markers.keys() - {whole.get(step) for step in kept}:
                 self.shelf.discard(str(item))
         except Exception as error:
+            self.barred_until = time.monotonic() + asked_pause(error)
             warn(f"an old checkpoint stays in {self.place}: {cause(error)}.")
 
-    def finish(self, tries: int, seconds: float) -> bool:
-        """Waits for all uploads. Gives up, and returns False, after so many more failures or seconds."""
+    def finish(self, tries: int, seconds: float, longest_pause: float = math.inf) -> bool:
+        """Waits for all uploads. Returns False after so many more failures or seconds, or if asked to wait too long."""
         with self.change:
-            limit = self.failures + tries
+            limit, latest_try = self.failures + tries, time.monotonic() + min(seconds, longest_pause)
+
+            def is_over() -> bool:
+                return self.given_up or not self.busy or self.failures >= limit or self.barred_until > latest_try
+
+            self.is_finishing = True
             self.change.notify_all()
-            self.change.wait_for(lambda: self.given_up or not self.busy or self.failures >= limit, seconds)
+            self.change.wait_for(is_over, seconds)
             self.given_up |= self.busy
             self.change.notify_all()
             return not self.given_up

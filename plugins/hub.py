@@ -3,13 +3,15 @@
 import hashlib
 import re
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from loratrain import InputError
+from loratrain import InputError, limits
 from loratrain.plugins._store import Store
 
 WEIGHTS = re.compile(r"(adapter_|model)[^/]*\.(safetensors|json)")
+BURST = 12  # commits that need not wait: a start and its first few checkpoints
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Hub(Store):
     """OWNER/NAME. Default: the run folder's name, under the token's user."""
     public: bool = False
     """Make a public repository, or allow one that is."""
+    commits_per_hour: int = limits(60, 1)
+    """The Hub limits them. A checkpoint takes three, and those that come too soon after the last are skipped."""
 
     def connect(self, run_name: str) -> str:
         import huggingface_hub
@@ -36,7 +40,9 @@ class Hub(Store):
         return f"{self.api.endpoint}/{self.where}"
 
     def names(self) -> list[str]:
-        return [branch.name for branch in self.api.list_repo_refs(self.where).branches if branch.name != "main"]
+        """A branch whose first commit was refused holds no item, and must not keep its name taken."""
+        branches = self.api.list_repo_refs(self.where).branches
+        return [one.name for one in branches if one.name != "main" and one.target_commit != self.empty_commit]
 
     def put(self, name: str, folder: Path, files: list[str]) -> None:
         from huggingface_hub import CommitOperationAdd
@@ -45,6 +51,8 @@ class Hub(Store):
         self.api.create_branch(self.where, branch=name, revision=self.empty_commit, exist_ok=True)
         added = [CommitOperationAdd(file, folder / file) for file in files]
         self.api.create_commit(self.where, added, revision=name, commit_message=f"Add {name}")
+        interval = 3600 / self.commits_per_hour
+        self.ready_at = max(self.ready_at, time.monotonic() - BURST * interval) + interval
 
     def get(self, name: str, file: str, target: Path) -> None:
         if name not in self.names() or not self.api.get_paths_info(self.where, [file], revision=name):
@@ -53,7 +61,7 @@ class Hub(Store):
             try:
                 Path(self.api.hf_hub_download(self.where, file, revision=name, local_dir=scratch)).rename(target)
             except FileNotFoundError as error:  # the client's word for a Hub that is down
-                raise ConnectionError(error) from None
+                raise ConnectionError(error) from error
 
     def holds(self, name: str, folder: Path, file: str, checksum: str) -> bool:
         for found in self.api.get_paths_info(self.where, [file], revision=name):

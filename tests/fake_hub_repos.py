@@ -13,6 +13,7 @@ DATE = "2026-01-01T00:00:00.000Z"
 
 def allow_writing(hub):
     hub.private, hub.branches, hub.large, hub.token = {}, {}, {}, "hf_planted_hub_secret"
+    hub.commits = []  # the branch of each
     hub.RequestHandlerClass = WritingHandler
     return hub
 
@@ -38,6 +39,8 @@ class WritingHandler(Handler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if self.has_trouble(path.partition("/checkpoint-")[0].partition("/probe-")[0]):
+            return None
         if path.startswith("/large/"):
             hub.large[path.removeprefix("/large/")] = body
             return self.reply({})
@@ -97,6 +100,7 @@ class WritingHandler(Handler):
                     content = hub.large[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
                     files[value["path"]] = content
             name = commit(hub, repo, branch, files)
+            hub.commits.append(branch)
             return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{name}", "commitOid": name})
         assert action == "resolve", action
         return self.send_file(files.get(file), {"X-Repo-Commit": head})
