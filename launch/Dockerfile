@@ -9,7 +9,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
-ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+# GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there for libcuda and nvidia-smi.
+ENV PATH=/opt/venv/bin:/usr/local/nvidia/bin:$PATH PYTHONUNBUFFERED=1
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 WORKDIR /opt/loratrain
 
 # The dependencies have a layer of their own, which an edit to the code leaves cached.

@@ -22,7 +22,9 @@ with (home / "history").open("a") as history:
 
 if given.verb == "new":
     if (home / "full").exists():
-        sys.exit("[colab] Allocation refused")
+        stream = getattr(sys, (home / "full").read_text() or "stderr")
+        print("[colab] Allocation refused (precondition failed).", file=stream)
+        sys.exit(1)
     runtime.mkdir()
     print("[colab] Session READY.")
 elif not runtime.exists():
@@ -38,5 +40,6 @@ elif given.verb == "exec":  # with none of the caller's variables, and whatever 
 else:
     source, target = (name.replace("/content", str(runtime)) for name in (given.source, given.target))
     if not Path(source).exists():
-        sys.exit("[colab] Download failed")
+        print(f"[colab] Download failed: File or directory not found: {given.source}")
+        sys.exit(1)
     shutil.copyfile(source, target)

@@ -191,6 +191,7 @@ def pod(manifest, job_name, index=0, port=0):
     def local(text):
         text = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], text)
         text = text.replace(f"{job_name}-0.loratrain-nodes:29500", f"127.0.0.1:{port}")
+        text = text.replace("--device=cuda", "--device=cpu")
         return re.sub("/config/|/(?=data/)", "", text)
 
     environment = os.environ | {name: local(value) for name, value in variables.items()}

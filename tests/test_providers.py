@@ -110,7 +110,7 @@ def test_no_capacity_then_a_revocation_then_the_weights_of_an_unbroken_run(world
 
     refused, launched = world.ec2.launches
     assert refused["Placement.AvailabilityZone"] != launched["Placement.AvailabilityZone"]
-    assert launched["first_boot"]["runcmd"] == [["shutdown", "-h", "+120"]]
+    assert launched["first_boot"]["runcmd"][0][:2] == ["systemd-run", "--on-active=7200s"]
     assert launched["InstanceInitiatedShutdownBehavior"] == "terminate"
     for folder in (RUN, world.disks / "aws", world.disks / "thunder"):
         for path, content in everything_in(folder):

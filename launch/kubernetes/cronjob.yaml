@@ -35,6 +35,7 @@ spec:
               command: [loratrain, launch]
               args:
                 - --config=/config/train.yaml
+                - --device=cuda  # so that a pod which can't use its GPU fails, and does not train on the CPU
                 - --output-dir=/data/runs/$(JOB_NAME)
               env:
                 - name: JOB_NAME  # another for each scheduled run, and the same for all its pods

@@ -52,6 +52,7 @@ spec:
           command: [loratrain, launch]
           args:
             - --config=/config/train.yaml
+            - --device=cuda  # so that a pod which can't use its GPU fails, and does not train on the CPU
             - --output-dir=/data/runs/$(JOB_NAME)
             - --nodes=2
             - --node-rank=$(JOB_COMPLETION_INDEX)

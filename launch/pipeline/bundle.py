@@ -5,6 +5,7 @@ import importlib.metadata
 import inspect
 import io
 import json
+import math
 import os
 import re
 import subprocess
@@ -17,13 +18,15 @@ from loratrain import InputError, user_path
 from loratrain.config import DEFAULT_PLUGINS, Config, flatten
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
-from loratrain.launch.providers import Provider
+from loratrain.launch.providers import Provider, Unavailable
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._notifier import Notifier
+from loratrain.plugins._services import cause, require
 from loratrain.plugins._store import Store
 from loratrain.plugins._tracker import Tracker
-from loratrain.prepare.arguments import VARIABLE
+from loratrain.prepare.arguments import VARIABLE, convert
 from loratrain.prepare.dataset import find_files
+from loratrain.prepare.redaction import PASSED_ON, as_variables, hidden, in_each_text, without_url_secrets
 
 PATHS = ("model.name", "model.adapter", "data.tokenizer", "data.chat_template", "data.filter", "data.reader")
 ALSO_PATHS = ("split.stratify", "deepspeed.config")
@@ -37,6 +40,7 @@ VARIABLES = {
     "mlflow": "MLFLOW_",
     "drive": "RCLONE_CONFIG_",
 }
+MACHINES_OWN = {"HOME", "PATH", "PWD", "USER"}  # variables that are never sent
 INSTEAD = "LORATRAIN_REMOTE_"  # LORATRAIN_REMOTE_X here is X there
 # With the system's packages, so that a torch that is there, and new enough, is used.
 INSTALL = """set -e
@@ -59,18 +63,35 @@ class Bundle:
         self.travels = provider.is_remote
         self.files: dict[str, Path] = {}  # by their names there
         self.sections = {name: x for name, x in manifest.sections(Plugin).items() if not isinstance(x, Notifier)}
-        self.settings = self.training_settings()
+        self.url_secrets: dict[str, str] = {}  # by the variables that stand for them in the settings
+        self.settings = in_each_text(self.without_secrets, self.training_settings())
+
+    def without_secrets(self, text: str) -> str:
+        """Settings are written to files, so secrets reach the job as variables."""
+
+        def stand_in(secret: str) -> str:
+            name = f"{PASSED_ON}{len(self.url_secrets) + 1}"
+            self.url_secrets[name] = convert(name, secret, str)
+            return f"${{{name}}}"
+
+        typed = as_variables(text)  # a path that we worked out may hold a variable's value
+        if self.travels and any(f"${{{name}}}" in typed for name in MACHINES_OWN):
+            typed = text
+        return without_url_secrets(typed, stand_in)
 
     def typed(self, name: str) -> Any:
         """A setting of `compute` with its ${VAR}, which sh or pip then reads on the machine."""
         value = self.manifest.as_typed.get(f"compute.{name}", getattr(self.manifest.compute, name))
         return [value] if name == "packages" and isinstance(value, str) else value
 
-    def place(self, path: Path) -> str:
+    def place(self, path: Path, may_rename: bool = False) -> str:
         """A local file's name on the machine."""
         if not self.travels:
             return str(path.absolute())
-        self.files[name := f"files/{len(self.files)}/{path.absolute().name}"] = path
+        name = path.absolute().name
+        if may_rename and hidden(name) != name:
+            name = "data" + "".join(path.suffixes[-2:])
+        self.files[name := f"files/{len(self.files)}/{name}"] = path
         return name
 
     def with_files(self, key: str, value: Any) -> Any:
@@ -103,10 +124,11 @@ class Bundle:
             moved = self.with_files(key, value) if self.travels else value
             settings[key] = manifest.as_typed[key] if key in manifest.as_typed and moved == value else moved
 
+        may_rename = not manifest.data.stream and not manifest.data.reader  # these two go by the files' names
         for part, files in find_files(manifest, []).items():
             key = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}[part]
             if files and all(isinstance(file, Path) for file in files):  # a stream's URLs stay
-                settings[key] = [self.place(Path(str(file))) for file in files]
+                settings[key] = [self.place(Path(str(file)), may_rename) for file in files]
         names = {}
         for name, section in self.sections.items():
             file = Path(inspect.getfile(type(section)))
@@ -125,13 +147,13 @@ class Bundle:
         return settings
 
     def secrets(self) -> dict[str, str]:
-        """Only what the settings and the plugins in use need. This machine's own job has them already."""
+        """Only what the settings and the plugins in use need. This machine's own job has most already."""
         if not self.travels:
-            return {}
+            return self.url_secrets
         import huggingface_hub
 
         texts = json.dumps([self.settings, self.typed("install"), self.typed("packages")], default=str)
-        names = {name for name, _ in VARIABLE.findall(texts)} - {"HOME", "PATH", "PWD", "USER"}
+        names = {name for name, _ in VARIABLE.findall(texts)} - MACHINES_OWN
         names |= {*self.manifest.compute.env, "HF_ENDPOINT"}
         starts = tuple(start for plugin, start in VARIABLES.items() if plugin in self.sections)
         wanted = {name for name in os.environ if name in names or name.startswith(starts)}
@@ -144,7 +166,7 @@ class Bundle:
         instead = {name.removeprefix(INSTEAD): value for name, value in os.environ.items() if name.startswith(INSTEAD)}
         if "AWS_ACCESS_KEY_ID" in instead:
             found.pop("AWS_SESSION_TOKEN", None)
-        return found | instead
+        return found | instead | self.url_secrets
 
     def job(self, id: str, provider: str, seconds: float | None) -> dict[str, Any]:
         manifest = self.manifest
@@ -209,6 +231,36 @@ def check_files(manifest: Manifest) -> None:
         parts = Path(name).parts
         if not Path(name).exists() or Path(name).is_absolute() or ".." in parts or not parts:
             raise InputError(f"compute.files: {name} must be a file or a folder below {Path.cwd()}.")
+
+
+def check_credentials(manifest: Manifest, provider: Provider, seconds: float) -> None:
+    """A machine can't renew the AWS keys that it is sent, and would store nothing more once they have expired."""
+    if not provider.is_remote or "s3" not in manifest.sections(Store):
+        return
+    if getattr(provider, "instance_profile", None) or f"{INSTEAD}AWS_ACCESS_KEY_ID" in os.environ:
+        return
+    require("boto3", "s3")
+    import boto3
+    from botocore.credentials import RefreshableCredentials
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        credentials = boto3.Session().get_credentials()
+        if not credentials or not credentials.get_frozen_credentials().token:
+            return
+    except (BotoCoreError, ClientError) as error:
+        raise Unavailable(cause(error)) from None
+    if not isinstance(credentials, RefreshableCredentials):
+        problem = "AWS_CREDENTIAL_EXPIRATION does not say when they expire. Set that"
+    elif credentials.refresh_needed(seconds):
+        within = f"the {seconds / 3600:.3g} h that it may run" if seconds < math.inf else "a run that has no cap"
+        problem = f"they expire within {within}. Lower max_hours"
+    else:
+        return
+    remedy = f"give lasting keys in {INSTEAD}AWS_ACCESS_KEY_ID and {INSTEAD}AWS_SECRET_ACCESS_KEY"
+    if hasattr(provider, "instance_profile"):
+        remedy += ", or a role in compute.aws.instance_profile"
+    raise Unavailable(f"the AWS credentials for the store are temporary, and {problem}, or {remedy}")
 
 
 def aws_variables(with_keys: bool) -> dict[str, str]:

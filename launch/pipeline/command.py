@@ -21,7 +21,7 @@ from loratrain import InputError, Preempted, RunError
 from loratrain.launch import jobs
 from loratrain.launch.pipeline import cleanup
 from loratrain.launch.pipeline import manifest as manifests
-from loratrain.launch.pipeline.bundle import Bundle, check_files
+from loratrain.launch.pipeline.bundle import Bundle, check_credentials, check_files
 from loratrain.launch.pipeline.machines import Machines, hours_left, say
 from loratrain.launch.pipeline.state import State, controlling
 from loratrain.launch.pipeline.tagging import Tagger
@@ -32,6 +32,7 @@ from loratrain.plugins._notifier import EVENTS, Message, Notifier
 from loratrain.plugins._services import SUCCESSES, cause, final_metrics, redacted
 from loratrain.plugins._uploads import stored_checkpoints
 from loratrain.prepare.dataset import prepare
+from loratrain.prepare.redaction import in_each_text
 from loratrain.prepare.storage import write_json
 
 TRAINED_FILES = ("checkpoints", "adapter", "model", "metrics.jsonl", "report.html", "config.yaml", "result.json")
@@ -88,6 +89,10 @@ def show_plan(manifest: manifests.Manifest) -> None:
             costs.append(hourly and hourly * hours)
             limit = f"at most {hours:.3g} h and ${costs[-1]:.2f}" if hours < math.inf else "no time limit"
             say(f"  {number}. Train on {name}: ${hourly:.2f} an hour, {limit}.")
+            try:
+                check_credentials(manifest, provider, 3600 * hours)
+            except Unavailable as error:
+                say(f"     It would be passed over: {error}.")
         except (InputError, Unavailable, Fault) as error:
             rates.append(math.inf)
             costs.append(provider.max_dollars or math.inf)
@@ -170,7 +175,7 @@ class Pipeline:
         if vars(self.store).get("path") == str(Path(manifests.DEFAULT_FOLDER).absolute()):
             Path(manifests.DEFAULT_FOLDER).mkdir(exist_ok=True)
         with self.store.refusing():
-            self.store.place = self.store.connect(self.manifest.name)
+            self.store.place = self.store.patiently(lambda: self.store.connect(self.manifest.name))
             self.store.probe()
         return self.stored_json(self.manifest.stored_as, "result.json")
 
@@ -227,9 +232,10 @@ class Pipeline:
             raise RunError(f"No provider is left, and nothing was trained. {reasons}.")
         shutil.rmtree(scratch := self.folder / "pipeline" / "rescue", ignore_errors=True)
         scratch.mkdir(mode=0o700)
-        write_json(scratch / "job.json", Bundle(self.manifest, Local(), self.recipe).job("", "local", None))
+        bundle = Bundle(self.manifest, Local(), self.recipe)
+        write_json(scratch / "job.json", bundle.job("", "local", None))
         command = [sys.executable, "-m", "loratrain.launch.pipeline.worker", "rescue"]
-        if subprocess.run(command, env=os.environ | {"LORATRAIN_JOB": str(scratch)}).returncode:
+        if subprocess.run(command, env=os.environ | bundle.secrets() | {"LORATRAIN_JOB": str(scratch)}).returncode:
             raise RunError(f"No provider is left, and the model so far could not be stored. {reasons}.")
         step = self.finish(json.loads((scratch / "rescued.json").read_bytes())["name"])["step"]
         shutil.rmtree(scratch)
@@ -275,7 +281,7 @@ class Pipeline:
         self.tell(EVENTS[status], status.replace("_", " "), "\n".join(lines), facts)
         for notifier in self.notifiers:
             notifier.wait_for_delivery()
-        write_json(self.folder / "pipeline" / "outcome.json", facts)
+        write_json(self.folder / "pipeline" / "outcome.json", in_each_text(redacted, facts))
         self.state.save(status=status)
 
     def tell_of_move(self, before: str, now: str, why: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from loratrain import InputError, Preempted, RunError, printable
 from loratrain.launch.pipeline import cleanup
-from loratrain.launch.pipeline.bundle import Bundle
+from loratrain.launch.pipeline.bundle import Bundle, check_credentials
 from loratrain.launch.pipeline.manifest import Manifest
 from loratrain.launch.pipeline.state import Attempt, State
 from loratrain.launch.providers import Fault, Machine, Provider, Unavailable
@@ -102,6 +102,7 @@ class Machines:
             seconds = 3600 * min(hours_left(provider, own, hourly), hours_left(self.manifest.compute, all, hourly))
             if seconds < LEAST_SECONDS[provider.is_rented]:
                 raise Ended("capped")
+            check_credentials(self.manifest, provider, seconds)
         except (Ended, Unavailable, Fault) as error:
             return self.leave(name, error)
         settings, limit = dataclasses.asdict(provider), seconds if seconds < math.inf else None

@@ -97,7 +97,9 @@ class Aws(OverSsh):
             (about,) = ec2.describe_images(ImageIds=[image])["Images"]
         first_boot: dict[str, Any] = {"ssh_authorized_keys": [self.new_key(machine)]}
         if machine.seconds:
-            first_boot["runcmd"] = [["shutdown", "-h", f"+{math.ceil(machine.seconds / 60)}"]]
+            # Not `shutdown +N`, which bars logins for its last five minutes: the job saves and is fetched in those.
+            timer = ["systemd-run", f"--on-active={math.ceil(machine.seconds)}s", "--timer-property=AccuracySec=1s"]
+            first_boot["runcmd"] = [[*timer, "systemctl", "poweroff"]]
         spot = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate", "MaxPrice": str(self.rate)}
         disk = {"VolumeSize": self.disk_gb, "VolumeType": "gp3", "DeleteOnTermination": True}
         request = {

@@ -1,5 +1,6 @@
 """A Colab runtime, by Google's `colab` program. Its kernel waits for the agent, which keeps the runtime alive."""
 
+import re
 import shutil
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ at_the_cap.start()
 subprocess.run({script!r}, shell=True)
 """
 LONGEST = 24 * 3600
+REFUSAL = re.compile(r"(Allocation refused|Backend rejected accelerator).*")
 
 
 @dataclass
@@ -60,10 +62,13 @@ class Colab(Provider):
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Fault(f"colab {verb}: {error}") from None
+        said = done.stdout + done.stderr  # it prints some failures to one, and some to the other
         if done.returncode:
-            refused = "Allocation refused" in done.stderr or "Backend rejected accelerator" in done.stderr
-            raise (Unavailable if refused else Fault)(f"colab {verb}: {done.stderr.strip()[-300:]}")
-        return done.stdout + done.stderr
+            refusal = REFUSAL.search(said)
+            if refusal:
+                raise Unavailable(f"colab {verb}: {refusal[0][:300]}")
+            raise Fault(f"colab {verb}: {said.strip()[-300:]}")
+        return said
 
     def create(self, machine: Machine) -> None:
         self.colab(machine, "new", "--gpu", self.gpu, *["--high-mem"] * self.high_mem, seconds=900)
@@ -73,7 +78,12 @@ class Colab(Provider):
 
     def get(self, machine: Machine, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
-            self.colab(machine, "download", f"/content/{name}", file := Path(scratch, "file"))
+            try:
+                self.colab(machine, "download", f"/content/{name}", file := Path(scratch, "file"))
+            except Fault as error:
+                if "File or directory not found" in str(error):
+                    return b""
+                raise
             return file.read_bytes() if file.exists() else b""
 
     def start(self, machine: Machine) -> None:
@@ -84,7 +94,7 @@ class Colab(Provider):
         self.waiting = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
 
     def is_gone(self, machine: Machine) -> bool:
-        return "not found" in self.colab(machine, "status")  # which exits with 0
+        return f"Session '{machine.name}' not found" in self.colab(machine, "status")  # which exits with 0
 
     def destroy(self, machine: Machine) -> None:
         self.colab(machine, "stop")
