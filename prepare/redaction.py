@@ -63,7 +63,8 @@ def without_url_secrets(text: str, stand_in: Callable[[str], str] = lambda secre
         return found[1] + replaced(found[2])  # a bare token, which may end in base64's padding
 
     def query(url: re.Match[str]) -> str:
-        if not url[3] or (url[1] == "hf://" and "=" not in url[3]):  # there, ? is a wildcard
+        may_be_a_glob = url[1] != "://"  # in which ? is a wildcard
+        if not url[3] or (may_be_a_glob and not re.search(r"[?#;&][\w.-]+=", url[3])):
             return url[0]
         return url[1] + url[2] + PARAMETER.sub(parameter, url[3])
 

@@ -79,7 +79,7 @@ def leaks(*folders):
         ("https://${A}:${A}@host:${A}/a?k=${A:-planted}", "https://${A}:${A}@host:${A}/a?k=${A}"),
         ("${A}/a.jsonl?k=planted", "${A}/a.jsonl?k=%"),
         ("${A:-https://host/a?k=planted} ${UNSET:-https://planted@host/a}", "${A} https://%@host/a"),
-        ("hf://datasets/me/rows@refs/pr/1/train-?.jsonl hf://squad@main", None),
+        ("hf://datasets/me/rows@refs/pr/1/train-?.jsonl hf://squad@main ${A}/c#/part-?/lang=en/*", None),
         ("http://[::1]:80/@me/a@b.jsonl, me@example.org; is it https://host/a? C# a?b=c", None),
     ],
 )
