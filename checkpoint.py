@@ -33,6 +33,7 @@ from loratrain import InputError, RunError, user_path
 from loratrain.config import dotted, flag
 from loratrain.lora import MOMENTS
 from loratrain.plugins import Hooks, Run
+from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import as_json, flush, remove, sha256, whole_file, whole_folder, write_json, write_text  # noqa: F401
 from loratrain.pretrained import Network, fingerprint
 
@@ -334,7 +335,10 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
     # Given again, as at a restart, --fresh and --resume must not throw away the steps that were made since.
     earlier = found.state if found else {"settings": {}}
     if config.fresh:
-        if ended or earlier["settings"] != settings or earlier["fingerprints"] != run.result["fingerprints"]:
+        # An earlier version saved fewer keys, and hid less of a URL.
+        before = dotted(safe_settings(earlier["settings"]))
+        same_settings = bool(before) and before.items() <= dotted(settings).items()
+        if ended or not same_settings or earlier["fingerprints"] != run.result["fingerprints"]:
             return None, None
     elif config.resume and earlier["settings"].get("resume") != settings["resume"]:
         found = named(run, user_path(config.resume))
@@ -348,7 +352,7 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
 
 def _compare(earlier: State, run: Run, where: Path) -> str:
     """Refuses what can't be continued. Returns the changes that only bend the loss curve."""
-    before, now = dotted(earlier["settings"]), dotted(run.config.saved())
+    before, now = dotted(safe_settings(earlier["settings"])), dotted(run.config.saved())
 
     def changes(starts: tuple[str, ...]) -> str:
         keys = [key for key in now if key.startswith(starts) and before.get(key, now[key]) != now[key]]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from loratrain import InputError, RunError, __version__, printable, suggestion
+from loratrain.prepare.redaction import hidden_on_console
 
 COMMANDS = {
     "train": ("loratrain.train", "fine-tune a model; the same as train.py"),
@@ -50,7 +51,8 @@ def main() -> None:
         return
     words = 2 if arguments[0] == "bench" else 1
     name = " ".join(arguments[:words])
-    with one_message(closed_pipe_status=int(name != "preview")):
+    writes_data = name in ("preview", "generate", "predict")
+    with hidden_on_console(stdout=not writes_data), one_message(closed_pipe_status=int(name != "preview")):
         if name not in COMMANDS:
             raise InputError(
                 f"Unknown command {name}.{suggestion(name, COMMANDS)} The commands: {', '.join(COMMANDS)}."

@@ -15,6 +15,7 @@ from typing import Any
 from loratrain import InputError, cores
 from loratrain.config import Config
 from loratrain.plugins._store import Store
+from loratrain.prepare.redaction import as_variables
 
 ROOT = Path(__file__).resolve().parents[1]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -55,7 +56,7 @@ def own_folder(config: Config, folder: Path) -> list[str]:
     """The flags for one of several runs. A store would otherwise take each sweep's trial-000 for the same run."""
     stores = config.sections(Store).items()
     names = [f"{key}.run_name={store.run_name or folder.resolve().parent.name}-{folder.name}" for key, store in stores]
-    return ["--output-dir", str(folder), *names]
+    return [as_variables(word) for word in ("--output-dir", str(folder), *names)]
 
 
 def result_in(folder: Path) -> dict[str, Any]:

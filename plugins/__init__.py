@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loratrain import InputError, suggestion, user_path
+from loratrain.prepare.redaction import hidden
 
 if TYPE_CHECKING:
     import torch
@@ -93,7 +94,7 @@ class Run:
         if self.rank == 0:
             from tqdm import tqdm
 
-            tqdm.write(text)
+            tqdm.write(hidden(text))
             sys.stdout.flush()
 
 

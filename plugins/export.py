@@ -13,6 +13,7 @@ import yaml
 
 from loratrain import __version__
 from loratrain.plugins import Hooks, Plugin, Run
+from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import remove, whole_folder, write_json
 
 if TYPE_CHECKING:
@@ -125,6 +126,8 @@ def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, A
     """All that goes beside the weights."""
     from loratrain.prepare.origin import RECORD
 
+    if "settings" in record:  # which an earlier version may have saved
+        record = record | {"settings": safe_settings(record["settings"])}
     if "format_version" in record:  # an adapter from elsewhere has none
         write_json(folder / RECORD, record)
     encoder.tokenizer.save(folder, {name: template.source for name, template in encoder.templates.items()})
@@ -145,7 +148,11 @@ def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, A
 
     header = {"library_name": "peft" if is_adapter else "transformers"}
     header |= {"pipeline_tag": "text-classification" if classifies else "text-generation"}
-    header |= {} if origin.base.folder.is_dir() else {"base_model": origin.base.name}
+    header |= (
+        {}
+        if origin.base.folder.is_dir() or "model.name" in origin.config.as_typed
+        else {"base_model": origin.base.name}
+    )
     parts = [
         f"---\n{yaml.safe_dump(header | {'tags': ['loratrain']})}---",
         f"# {'A LoRA adapter' if is_adapter else 'A model'} from loratrain",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loratrain import InputError, limits, printable
 from loratrain.plugins import Plugin, Run
+from loratrain.prepare.redaction import hidden
 
 
 @dataclass
@@ -52,4 +53,4 @@ class Samples(Plugin):
             run.beats += 1
         for prompt, answer in zip(self.prompts, map(encoder.tokenizer.decode, answers), strict=True):
             run.log(printable(f"Prompt: {prompt}\nAnswer {moment}: {answer}"))
-            run.result.setdefault("samples", []).append({"step": step, "prompt": prompt, "answer": answer})
+            run.result.setdefault("samples", []).append({"step": step, "prompt": hidden(prompt), "answer": answer})

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from loratrain import InputError
 from loratrain.prepare import storage
 from loratrain.prepare.examples import Example
+from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Batch, Shards, blocks, to_batch, write_shards
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
 
@@ -119,7 +120,7 @@ def _write(folder: Path, files: list[Path], converter: Converter) -> None:
                 progress.bytes_read = before + reader.position
                 yield window
             before += reader.size
-            remarks.extend(f"{file.name} {remark}." for remark in reader.remarks if len(remarks) < 10)
+            remarks.extend(f"{hidden(file.name)} {remark}." for remark in reader.remarks if len(remarks) < 10)
 
     def batches() -> Iterator[Batch]:
         nonlocal tally

@@ -13,6 +13,7 @@ from loratrain.prepare.cache import Prepared, cached_shards, joined
 from loratrain.prepare.examples import PLAIN_TEXT, Encoder, Example
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.readers import File
+from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Shards, to_batch
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.splits import hold_out, strata_of
@@ -113,7 +114,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
     using = f"Streaming all other {unit} for training" if stream else using
     report.append(f"{using}, {len(val):,} for validation and {len(test):,} for the test.")
     report += [f"warning: {warning}" for warning in encoder.warnings(not config.lora.r and not config.model.adapter)]
-    return Dataset(train, val, test, encoder, list(map(printable, report)), shared, stream)
+    return Dataset(train, val, test, encoder, [printable(hidden(line)) for line in report], shared, stream)
 
 
 def find_files(config: Config, report: list[str]) -> dict[str, list[File]]:

@@ -18,6 +18,7 @@ from loratrain.prepare.examples import Dropped, Encoder
 from loratrain.prepare.functions import UserFunction, names_a_function
 from loratrain.prepare.layouts import Columns, known_columns
 from loratrain.prepare.readers import File, Reader
+from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Batch, digest, to_batch
 from loratrain.prepare.values import Entry, Row, to_row
 
@@ -106,7 +107,7 @@ class Converter:
                     skip = "To leave such rows out, add --data.skip-bad-rows."
                     raise InputError(f"{window.file}, {place}: {error} {skip}") from None
                 notes[BAD_ROW] += 1
-                bad_rows.append(f"{window.file}, {place}: {error}")
+                bad_rows.append(hidden(f"{window.file}, {place}: {error}"))
             else:
                 examples.append(example)
                 strata.append(stratum)

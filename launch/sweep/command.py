@@ -16,6 +16,7 @@ from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
 from loratrain.plugins._services import require
 from loratrain.prepare.dataset import prepare
+from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import key, write_json
 
 DEFAULT_COUNT = 20
@@ -126,10 +127,10 @@ class Sweep:
     def claim(self) -> None:
         """Refuses to rank trials beside those of another sweep."""
         settings = {key: value for key, value in dotted(self.config.saved()).items() if not re.fullmatch(FREE, key)}
-        now, path = json.loads(json.dumps(settings | self.space.content)), self.output / "sweep.json"
+        now, path = safe_settings(json.loads(json.dumps(settings | self.space.content))), self.output / "sweep.json"
         if not path.exists():
             return write_json(path, {"format_version": 1, "settings": now})
-        before = json.loads(path.read_bytes())["settings"]
+        before = safe_settings(json.loads(path.read_bytes())["settings"])
         if changed := [key for key in now if before.get(key, now[key]) != now[key]]:
             raise InputError(
                 f"{self.output} holds a sweep with another {', '.join(changed)}. Change that back, or choose another "

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from loratrain import InputError, data, printable
 from loratrain.plugins import Run, _loading
-from loratrain.prepare import storage
+from loratrain.prepare import redaction, storage
 from loratrain.prepare.examples import Example
 
 Policy = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -48,6 +48,7 @@ def check_start(run: Run) -> None:
         "revision": base.revision,
         "adapter": adapter and adapter.location(),
     }
+    run.result["start"] = redaction.in_each_text(redaction.as_variables, run.result["start"])
     files = [adapter.require(f"adapter_{name}") for name in ("model.safetensors", "config.json")] if adapter else []
     checksum = storage.key(*map(storage.sha256, files))
     if run.state.setdefault("starting adapter", checksum) != checksum:
