@@ -13,7 +13,7 @@ import keyword
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
@@ -411,7 +411,7 @@ def parse(
     task, added, removed = read_early(argv, base, {"task": "sft", "plugins": [], "without": []}).values()
     schema = _schema(base, "".join(task[:1]), [*added, *plugins], removed)
     settings = {key: (kind, spec) for key, kind, spec in _settings(schema)}
-    flags, given = _read_given(argv, _switches(schema))  # again, now that their switches are known
+    flags, given = _read_given(argv, schema)  # again, now that their switches are known
 
     # YAML values and words reach tyro as its defaults.
     values = {key: _default(spec) for key, (_, spec) in settings.items()}
@@ -449,13 +449,13 @@ def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dic
             if text is not None:  # as UTF-8, whatever the locale
                 os.environb.setdefault(name.encode(), text.encode())
     os.environ.setdefault("REDACTED", REDACTED)  # it stands for itself, so that a run's config.yaml can be read
-    flags, given = _read_given(argv, _switches(base))
+    flags, given = _read_given(argv, base)
     return {key: flags.get(key) or convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
 
 
-def _read_given(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[str, list[str]], dict[str, Any]]:
+def _read_given(argv: Sequence[str], schema: type) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """The flags, and the values from YAML files and words that no flag overrules."""
-    flags, words = split_arguments(argv, switches)
+    flags, words = split_arguments(argv, _switches(schema), [key for key, _, _ in _settings(schema)])
     for key in ("config", "data.path"):  # as after an unset shell variable
         if key in flags and not (flags[key] and all(flags[key])):
             raise InputError(f"{flag(key)} needs a file, and got nothing.")

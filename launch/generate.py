@@ -15,7 +15,7 @@ from loratrain.launch import trained
 from loratrain.model import generate
 from loratrain.plugins._loading import load
 from loratrain.prepare.examples import Encoder
-from loratrain.prepare.layouts import Columns, question
+from loratrain.prepare.layouts import Columns, Conversation, asked
 from loratrain.prepare.messages import Message
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.values import to_row
@@ -43,9 +43,18 @@ class Speaker:
         self.config, self.run = config, trained.start(config)
         self.encoder = Encoder(self.run.origin.tokenizer, config.data)
 
-    def tokens(self, conversations: Sequence[list[Message]]) -> Iterator[tuple[int, int]]:
+    def encode(self, chat: Conversation | list[Message]) -> list[int]:
+        return self.encoder.ask(chat) if isinstance(chat, Conversation) else self.encoder.prompt(chat)
+
+    def report(self) -> None:
+        """Says what the prompts so far have lost on their way to the model."""
+        for note, count in self.encoder.notes.items():
+            print(printable(f"notice: {count:,} of the prompts {note}."), file=sys.stderr)
+        self.encoder.notes.clear()
+
+    def tokens(self, conversations: Sequence[Conversation | list[Message]]) -> Iterator[tuple[int, int]]:
         run, config, encoder = self.run, self.config, self.encoder
-        prompts = [encoder.prompt(turns) for turns in conversations]
+        prompts = list(map(self.encode, conversations))
         sampling = config.temperature, config.top_p
         return generate(
             run.model, run.architecture, prompts, config.max_tokens, encoder.stop_tokens(), run.device, *sampling
@@ -65,6 +74,7 @@ class Speaker:
                 answer.append(token)
                 shown = show(self.encoder.tokenizer.decode(answer).rstrip("\ufffd"))  # a character may span tokens
         show(self.encoder.tokenizer.decode(answer) + "\n")
+        self.report()
         return self.encoder.tokenizer.decode(answer)
 
     def chat(self) -> None:
@@ -82,22 +92,26 @@ class Speaker:
                     turns.append({"role": "user", "content": line})
                     turns.append({"role": "assistant", "content": self.say(turns)})
 
-    def read_prompts(self, name: str) -> Iterator[list[Message]]:
+    def read_prompts(self, name: str) -> Iterator[Conversation]:
         converter = Converter(self.encoder, self.config.objective, joined=False)
         for file in Sources(self.config.data, "--prompts", self.config.data.test_split).find([name]):
             for place, raw in converter.read(file):
                 try:
-                    yield question(Columns(to_row(raw), self.config.data))
+                    chat = asked(Columns(to_row(raw), self.config.data))
+                    self.encode(chat)  # a row that the template refuses is named before the weights load
                 except InputError as error:
                     raise InputError(f"{file}, {place}: {error}") from None
+                yield chat
+        self.report()
 
-    def answer_all(self, conversations: list[list[Message]]) -> None:
+    def answer_all(self, conversations: Sequence[Conversation | list[Message]]) -> None:
         remaining = iter(conversations)
         while batch := list(itertools.islice(remaining, self.config.batch_size)):
             answers: list[list[int]] = [[] for _ in batch]
             for row, token in self.tokens(batch):
                 answers[row].append(token)
-            for turns, answer in zip(batch, answers, strict=True):
+            for chat, answer in zip(batch, answers, strict=True):
+                turns = chat.messages if isinstance(chat, Conversation) else chat
                 line = {"prompt": turns[-1]["content"], "answer": self.encoder.tokenizer.decode(answer)}
                 print(json.dumps(line, ensure_ascii=False), flush=True)
 
@@ -109,6 +123,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     speaker = Speaker(config)
     if speaker.run.origin.head:
         raise InputError("This is a classifier, which writes no text. Use loratrain predict.")
+    for warning in speaker.encoder.idle_options():
+        print(printable(f"warning: {warning}"), file=sys.stderr)
     conversations = list(speaker.read_prompts(config.prompts)) if config.prompts else []
     load(speaker.run)
     torch.manual_seed(config.seed)

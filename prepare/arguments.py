@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import os
 import re
 import types
@@ -13,18 +14,23 @@ from loratrain import InputError
 from loratrain.prepare.encoding import read_yaml
 
 ADDING = ("config", "plugins", "without")  # given twice, these add up
+PAIRS = "data.chat_options"  # its values are KEY=VALUE words themselves
 FLAG_BY_SUFFIX = {".yaml": "--config", ".yml": "--config", ".py": "--plugins"}
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def split_arguments(argv: Sequence[str], switches: Collection[str]) -> tuple[dict[str, list[str]], dict[str, Any]]:
+def split_arguments(
+    argv: Sequence[str], switches: Collection[str], settings: Collection[str] = ()
+) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """Takes key=value words out from among the flags, whose lists would swallow them. The last to set a key wins."""
     flags: dict[str, list[str]] = {}
     words: dict[str, Any] = {}
     key, wants_value = None, False  # the flag that the next plain argument belongs to
     for argument in argv:
         word = re.fullmatch(r"(--)?([A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL)
+        if word and key == PAIRS and "." not in word[2] and key_of(word[2]) not in (*settings, *ADDING):
+            wants_value = True
         if word and (word[1] or not wants_value):
             key, wants_value = key_of(word[2]), False
             if key in ADDING:
@@ -67,7 +73,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     def leaves(branch: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in branch.items():
             key = key_of(f"{prefix}{name}")
-            if isinstance(value, dict) and key.count(".") < 4:
+            if isinstance(value, dict) and key == PAIRS:
+                yield key, [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in value.items()]
+            elif isinstance(value, dict) and key.count(".") < 4:
                 yield from leaves(value, key + ".")
             else:
                 yield key, value

@@ -10,17 +10,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loratrain import InputError
+from loratrain.prepare import chat_options
 from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.flags import Data
 from loratrain.prepare.layouts import Columns, Content, Conversation, Labelled, Preference, interpret
+from loratrain.prepare.loss_marks import is_trained
 from loratrain.prepare.messages import Message
+from loratrain.prepare.row_notes import RowNotes
 from loratrain.prepare.text_files import pieces
 from loratrain.prepare.tokenizer import Tokenizer
 from loratrain.prepare.values import Piece, Row
@@ -66,9 +69,12 @@ class Encoder:
         self.tokenizer, self.data = tokenizer, data
         self.notes: Counter[str] = Counter()  # rows, by what happened to them
         sources = choose_template(data.chat_template, tokenizer.chat_templates)
+        self.options = chat_options.from_flag(data.chat_options)
         self.templates = {
-            name: ChatTemplate(text, tokenizer.special, tokenizer.added, name) for name, text in sources.items()
+            name: ChatTemplate(text, tokenizer.special, tokenizer.added, name, self.options, tokenizer.stops)
+            for name, text in sources.items()
         }
+        self.row_notes = RowNotes(tokenizer, self.templates.values())
         self.template = self.templates.get("default")
         settings = tokenizer.model_config
         limit = settings.get("max_position_embeddings") or settings.get("n_positions") or DEFAULT_MAX_LENGTH
@@ -82,6 +88,7 @@ class Encoder:
         content = interpret(columns, layout if self.data.format == "auto" else self.data.format)
         unused = ", ".join([name[:40] for name in row if name not in columns.used][:8])
         self.notes[f"read from {' + '.join(columns.used)}" + f" (not from {unused})" * bool(unused)] += 1
+        self.notes.update(sorted(self.row_notes(content)))
         return content
 
     def encode(self, row: Row) -> Example:
@@ -101,16 +108,18 @@ class Encoder:
             return example
         return self.cut(self.conversation(content))
 
-    def pair(self, row: Row) -> list[Example]:
+    def pair(self, row: Row, add_stop: bool = True) -> list[Example]:
         """The chosen and the rejected response, each after the prompt, and uncut but for a vast one."""
         content = self.read(row, "preference")
         if not isinstance(content, Preference):
             raise InputError(f"this task needs pairs, and --data.format is {self.data.format}. Leave it out.")
-        chosen = self.conversation(content.chosen)
-        once = self.notes.copy()  # rows are counted, not responses
-        rejected = self.conversation(content.rejected, may_be_empty=True)
+        before = self.notes.copy()
+        chosen = self.conversation(content.chosen, add_stop=add_stop)
+        with_chosen = self.notes.copy()
         self.notes.clear()
-        self.notes.update(once)
+        self.notes.update(before)
+        rejected = self.conversation(content.rejected, may_be_empty=True, add_stop=add_stop)
+        self.notes |= with_chosen  # the larger of each count: rows are counted, not responses
         if np.array_equal(chosen.tokens[: self.max_length], rejected.tokens[: self.max_length]):
             cut = len(chosen.tokens) > self.max_length
             raise Dropped("chosen and rejected are the same" + f" up to --data.max-length {self.max_length}" * cut)
@@ -138,18 +147,22 @@ class Encoder:
         opens, closes = (text.opens, text.closes) if isinstance(text, Piece) else (True, True)
         return self.example(tokens, np.ones(len(tokens), bool), opens, closes)
 
-    def conversation(self, chat: Conversation, cut: bool = True, may_be_empty: bool = False) -> Example:
-        # A message is two tokens at least, and finding the replies takes the square of their number.
-        if cut and len(chat.messages) > self.max_length // 2 + 2:
-            chat = Conversation(chat.messages[: self.max_length // 2 + 2], chat.tools)
+    def conversation(
+        self, chat: Conversation, cut: bool = True, may_be_empty: bool = False, add_stop: bool = True
+    ) -> Example:
+        """Without `add_stop`, the text ends where the template ends it, which is where a head reads it."""
+        if cut and len(chat.messages) > self.max_length // 2 + 2:  # a message is two tokens at least
+            chat = replace(chat, messages=chat.messages[: self.max_length // 2 + 2])
         replies = [turn for turn in chat.messages[1:] if turn["role"] == "assistant"]
-        trained = [turn for turn in replies if _is_trained(turn)]
+        trained = [turn for turn in replies if is_trained(turn)]
+        if replies and not trained:
+            raise Dropped("every reply is context only")
         if not any(may_be_empty or turn["content"].strip() or "tool_calls" in turn for turn in trained):
             raise Dropped("the assistant says nothing")
         asked = [turn["content"].strip() for turn in chat.messages if turn["role"] == "user"]
         if asked and not any(asked):
             raise Dropped("the prompt is empty")
-        template = (chat.tools and self.templates.get("tool_use")) or self.template
+        template, tools = self.template_for(chat)
         if template is None or chat.verbatim:
             *prompt, reply = chat.messages
             if [turn["role"] for turn in prompt] not in (["user"], ["system", "user"]) or "tool_calls" in reply:
@@ -157,16 +170,34 @@ class Encoder:
                     "this conversation needs a chat template, and there is none. Add --data.chat-template chatml."
                 )
             self.notes[JOINED] += 1
+            if tools or "thinking" in reply:
+                self.notes["have tools or reasoning, which only a --data.chat-template can print"] += 1
             opening = "\n\n".join(turn["content"] for turn in prompt)
             text = opening + reply["content"]
             return self.example(*self.mark(text, [(len(opening), len(text))], cut), opens=True, closes=True)
 
-        text, spans, rewritten = template.replies(chat.messages, chat.tools)
+        text, spans, rewritten = template.replies(chat.messages, tools)
         if rewritten:
             self.notes["have a reply that the template rewrites in the whole conversation; it is trained so"] += 1
-        self.notes.update(template.check(chat.messages, chat.tools, text, spans))
-        wanted = [span for span, turn in zip(spans, replies, strict=True) if _is_trained(turn)]
+        self.notes.update(sorted(template.check(chat.messages, tools, text, spans)))
+        if add_stop:
+            text, spans = template.with_stops(chat.messages, text, spans)
+        wanted = [span for span, turn in zip(spans, replies, strict=True) if is_trained(turn)]
+        if add_stop and template.end_token and not all(template.is_stopped(text, span) for span in wanted):
+            self.notes["have a reply after which the template prints no stop token, so none is trained there"] += 1
         return self.example(*self.mark(text, wanted, cut))
+
+    def template_for(self, chat: Conversation) -> tuple[ChatTemplate | None, Any]:
+        """With the row's options, and the tools that it is to print."""
+        tools = chat.tools or (self.options | chat.options).get("tools")
+        template = (tools and self.templates.get("tool_use")) or self.template
+        if not chat.options:
+            return template, tools
+        if chat.options.keys() - {"tools"} - (template.variables if template else set()):
+            self.notes["have chat_template_kwargs that the template does not read"] += 1
+        if any(self.options.get(key, value) != value for key, value in chat.options.items()):
+            self.notes["have chat_template_kwargs of their own, which overrule --data.chat-options"] += 1
+        return template and template.with_options(chat.options), tools
 
     def mark(self, text: str, spans: list[tuple[int, int]], cut: bool = True) -> tuple[list[int], NDArray[np.bool_]]:
         """The tokens, and which of them overlap a span."""
@@ -211,15 +242,34 @@ class Encoder:
         """The tokens after which the model's answer begins."""
         system = None if turns[0]["role"] == "system" else system or self.data.system
         turns = [{"role": "system", "content": system}, *turns] if system else turns
-        if self.template is None:
-            return [*self.tokenizer.opening, *self.tokenizer.encode("\n\n".join(turn["content"] for turn in turns)).ids]
-        return list(self.tokenizer.encode(self.template.render(turns, prompt=True)).ids)
+        return self.ask(Conversation(turns))
+
+    def ask(self, chat: Conversation) -> list[int]:
+        """The same for a row's question, with its tools and options. What is lost of it is counted."""
+        template, tools = self.template_for(chat)
+        self.notes.update(sorted(self.row_notes(chat)))
+        if template is None:
+            if tools:
+                raise InputError("tools need a chat template, and there is none. Add --data.chat-template chatml.")
+            text = "\n\n".join(turn["content"] for turn in chat.messages)
+            return [*self.tokenizer.opening, *self.tokenizer.encode(text).ids]
+        text = template.render(chat.messages, tools, prompt=True)
+        self.notes.update(sorted(template.check(chat.messages, tools, text, [])))
+        return list(self.tokenizer.encode(text).ids)
 
     def stop_tokens(self) -> set[int]:
-        end = self.template and self.tokenizer.added.get(self.template.end_token or "")
+        ends = [self.tokenizer.added.get(end) for template in self.templates.values() for end in template.ends.tokens()]
         return {
-            token for token in (self.tokenizer.eos, end, *self.tokenizer.generation_stops) if isinstance(token, int)
+            token for token in (self.tokenizer.eos, *ends, *self.tokenizer.generation_stops) if isinstance(token, int)
         }
+
+    def idle_options(self) -> list[str]:
+        read = {name for template in self.templates.values() for name in template.variables}
+        return [
+            f"{key} in --data.chat-options has no effect: the chat template does not read it."
+            for key in self.options
+            if key not in read
+        ]
 
     def warnings(self, all_weights_train: bool = False) -> list[str]:
         found = [
@@ -227,6 +277,7 @@ class Encoder:
             for flag, text in (("template", self.data.template), ("system", self.data.system))
             if text and re.search(r"\\n(?![a-z])", text)
         ]
+        found += self.idle_options()
         if self.template is None:
             return found
         end = self.template.end_token
@@ -240,7 +291,3 @@ class Encoder:
                 f"the model may never have been trained on {end}. So that it learns to stop, add --lora.chat-tokens."
             )
         return found
-
-
-def _is_trained(turn: dict[str, Any]) -> bool:
-    return turn.get("weight") != 0 and turn.get("train") is not False

@@ -2,11 +2,11 @@
 
 import os
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from loratrain import InputError, suggestion
-from loratrain.prepare import messages
+from loratrain.prepare import chat_options, messages
 from loratrain.prepare.flags import Data
 from loratrain.prepare.messages import Message
 from loratrain.prepare.values import Row, SemicolonRow, as_text, plain_name, with_decimal_point
@@ -17,7 +17,8 @@ PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "in
 RESPONSES = ("response", "completion", "answer", "output", "solution", "target", "targets", "assistant")
 CONTEXTS = ("input", "context")  # the second half of a prompt, as in Alpaca and Dolly
 SYSTEMS = ("system", "system_prompt")
-CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment")
 WEAK_LABELS = ("score", "rating", "reward", "target")  # plain text has these too, so only when labels are asked for
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -28,6 +29,7 @@ class Conversation:
     messages: list[Message]
     tools: Any = None
     verbatim: bool = False  # the text has its own markup, and takes no chat template
+    options: dict[str, Any] = field(default_factory=dict)  # the row's own variables for the template
 
 
 @dataclass
@@ -156,11 +158,15 @@ def label_of(columns: Columns, usual: tuple[str, ...] = LABELS + WEAK_LABELS) ->
 
 
 def question(columns: Columns) -> list[Message]:
-    """What a row asks, without the answer that it may hold."""
+    return asked(columns).messages
+
+
+def asked(columns: Columns) -> Conversation:
+    """What a row asks, with its tools and without the answer that it may hold."""
     turns = _need(_prompt(columns), "prompt", columns)
     while len(turns) > 1 and turns[-1]["role"] == "assistant":
         turns.pop()
-    return _conversation(columns, turns).messages
+    return _conversation(columns, turns)
 
 
 def _need(found: Any, what: str, columns: Columns) -> Any:
@@ -217,19 +223,35 @@ def _system(columns: Columns) -> list[Message]:
 
 
 def _conversation(columns: Columns, turns: list[Message]) -> Conversation:
-    system = [] if turns[0]["role"] == "system" else _system(columns)
-    name = columns.find(("tools", "functions"))
-    tools = messages.decoded(columns.take(name) or None, name) if name else None
-    return Conversation(system + turns, tools or None)
+    chat = Conversation(turns if turns[0]["role"] == "system" else _system(columns) + turns)
+    if name := columns.find(("tools", "functions")):
+        chat.tools = messages.tool_list(columns.take(name), name)
+    if name := columns.find(("chat_template_kwargs",)):
+        chat.options = chat_options.from_row(columns.take(name), name)
+    return chat
+
+
+def _chosen_column(columns: Columns) -> str | None:
+    """Beside a rejected response, a row's own reply is the chosen one."""
+    if name := columns.chosen("chosen", CHOSEN):
+        return name
+    if columns.has(CHOSEN) or not columns.chosen("rejected", REJECTED):
+        return None
+    chat = columns.chosen("input", MESSAGES)
+    if chat and messages.turn(columns.row[chat], chat, "user")[-1]["role"] == "assistant":
+        return chat
+    return columns.chosen("target", RESPONSES)
 
 
 def _preference(columns: Columns) -> Preference:
     names = [
-        _need(columns.chosen(part, usual), f"{part} response", columns)
-        for part, usual in (("chosen", CHOSEN), ("rejected", REJECTED))
+        _need(_chosen_column(columns), "chosen response", columns),
+        _need(columns.chosen("rejected", REJECTED), "rejected response", columns),
     ]
     chosen, rejected = (messages.turn(columns.take(name), name, "assistant") for name in names)
-    if chosen[0]["role"] != "assistant":  # whole conversations, whose prompt is what they have in common
+    if chosen[0]["role"] != "assistant" and rejected[0]["role"] == "assistant":  # it replaces the chat's last reply
+        prompt, chosen = chosen[:-1], chosen[-1:]
+    elif chosen[0]["role"] != "assistant":  # whole conversations, whose prompt is what they have in common
         same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
         shared = [*same, False].index(False)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
@@ -245,4 +267,5 @@ def _preference(columns: Columns) -> Preference:
         pair = ([opening, {"role": "assistant", "content": text[cut:]}] for text in texts)
         return Preference(*(Conversation(turns, verbatim=True) for turns in pair))
     prompt = _context(_need(prompt, "prompt, and the pair's conversations open differently", columns))
-    return Preference(_conversation(columns, prompt + chosen), _conversation(columns, prompt + rejected))
+    shared_part = _conversation(columns, prompt)  # once: a column that is taken is not found again
+    return Preference(*(replace(shared_part, messages=shared_part.messages + side) for side in (chosen, rejected)))

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from loratrain import InputError
+from loratrain.prepare.loss_marks import refuse_partial_marks
 from loratrain.prepare.values import as_text, parse_json, plain_name
 
 Message = dict[str, Any]
@@ -39,7 +40,9 @@ def turn(value: Any, field: str, role: str) -> list[Message]:
         return conversation([value], field)
     if isinstance(value, list) and not all(isinstance(part, dict) and "type" in part for part in value):
         return conversation(value, field)
-    return [{"role": role, "content": _content(value, field)[0]}]
+    if isinstance(value, list):
+        return [_message({"role": role, "content": value}, field)]
+    return [{"role": role, "content": as_text(value, field)}]
 
 
 def conversation(value: Any, field: str) -> list[Message]:
@@ -47,6 +50,27 @@ def conversation(value: Any, field: str) -> list[Message]:
     if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
         raise InputError(f'{field} must be a list of messages such as {{"role": "user", "content": "..."}}.')
     return [_message(item, f"{field}[{index}]") for index, item in enumerate(value)]
+
+
+def tool_list(value: Any, field: str) -> Any:
+    """Each function in OpenAI's wrapper, which is where templates look for it. None if there are no tools."""
+    tools = decoded(value or None, field)
+    if not tools:
+        return None
+    if isinstance(tools, dict) and {"name", "function"} & tools.keys():
+        tools = [tools]
+    return [_tool(tool) for tool in tools] if isinstance(tools, list) else tools
+
+
+def _tool(tool: Any) -> Any:
+    if isinstance(tool, str) and tool.lstrip().startswith("{"):
+        tool = decoded(tool, "a tool")
+    if not isinstance(tool, dict) or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    if "function" in tool:
+        return tool
+    names = {"input_schema": "parameters"}  # Anthropic's
+    return {"type": "function", "function": {names.get(key, key): tool[key] for key in tool if key != "type"}}
 
 
 def _message(given: dict[str, Any], field: str) -> Message:
@@ -59,6 +83,11 @@ def _message(given: dict[str, Any], field: str) -> Message:
     if plain_name(spoken) in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
         calls, content = calls or content, ""
     role = ROLES[plain_name(spoken)]
+    if role == "assistant":
+        refuse_partial_marks(message, content, field)
+        if not calls and isinstance(content, list):
+            calls = [_value(part, "tool_call") for part in content if _is_call(part)]
+            content = [part for part in content if not _is_call(part)]
     parts = isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
     if role == "tool" and isinstance(content, dict | list) and not parts:
         text, thoughts = json.dumps(content, ensure_ascii=False, default=str), ""
@@ -81,9 +110,9 @@ def _content(value: Any, field: str) -> tuple[str, str]:
     for index, part in enumerate(value):
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
-            thoughts.append(as_text(part.get(kind, part.get("text")), f"{field}[{index}].{kind}"))
+            thoughts.append(as_text(_value(part, kind), f"{field}[{index}].{kind}"))
         elif kind in ("text", "input_text", "output_text"):
-            text.append(as_text(part.get("text"), f"{field}[{index}].text"))
+            text.append(as_text(_value(part, "text"), f"{field}[{index}].text"))
         else:
             raise InputError(
                 f"{field}[{index}] is {f'a part of type {kind}' if kind else 'no part'}, and only text can be trained. "
@@ -92,7 +121,16 @@ def _content(value: Any, field: str) -> tuple[str, str]:
     return "".join(text), "".join(thoughts)
 
 
+def _value(part: dict[str, Any], kind: str) -> Any:
+    return next((part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None)
+
+
+def _is_call(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_call" and _value(part, "tool_call") is not None
+
+
 def _call(call: Any, field: str) -> dict[str, Any]:
+    call = decoded(call, field)
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f'{field} must hold calls such as {{"function": {{"name": "f", "arguments": {{}}}}}}.')

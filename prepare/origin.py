@@ -8,6 +8,8 @@ from typing import Any
 
 from loratrain import InputError, user_path
 from loratrain.config import Config
+from loratrain.prepare import chat_options
+from loratrain.prepare.arguments import convert
 from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.hub import Repository
@@ -79,6 +81,18 @@ class Origin:
                 )
             config.quant.type = stored.get("bnb_4bit_quant_type", "fp4")
             config.quant.double = bool(stored.get("bnb_4bit_use_double_quant"))
+        if not {"data.chat_options", "data.chat_template", "data.tokenizer"} & config.given:
+            self._take_chat_options()
+
+    def _take_chat_options(self) -> None:
+        """An export brings the template that it was trained with, and so also that template's options."""
+        source = self.adapter or self.base
+        if self.config.data.chat_options or not (self.adapter or source.folder.is_dir()):
+            return
+        record = self.record or source.json(RECORD) or source.json("checkpoint.json")
+        if saved := record.get("settings", {}).get("data", {}).get("chat_options"):
+            self.config.data.chat_options = convert("data.chat_options", saved, tuple[str, ...])
+            self.config.as_typed["data.chat_options"] = saved  # it may read ${VAR}
 
     @property
     def about(self) -> dict[str, Any]:
@@ -104,7 +118,8 @@ class Origin:
         source = choose_template(data.chat_template, tokenizer.chat_templates).get("default")
         if source and lora.chat_tokens:
             turns: list[dict[str, Any]] = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-            text = ChatTemplate(source, tokenizer.special, tokenizer.added).render(turns)
+            options = chat_options.from_flag(data.chat_options)
+            text = ChatTemplate(source, tokenizer.special, tokenizer.added, options=options).render(turns)
             new += [token for token in (*CHAT_TOKEN.findall(text), *tokenizer.added) if token.strip() and token in text]
         if lora.chat_tokens and not new:
             raise InputError(

@@ -66,6 +66,18 @@ class Tokenizer:
             self.model_config["vocab_size"] = max(known, vocabulary, max(ids, default=0) + 1)
         self.trained_ids = sorted(ids.union(range(known or 0, max(ids, default=0))))
 
+    @property
+    def control(self) -> set[str]:
+        """The tokens that are flagged or named as special."""
+        flagged = {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
+        return flagged | (set(self.special.values()) & self.added.keys())
+
+    @property
+    def stops(self) -> set[str]:
+        """The added tokens at which the model's own files say that it stops."""
+        ids = {self.eos, *self.generation_stops}
+        return {token for token, id in self.added.items() if id in ids}
+
     def save(self, folder: Path, chat_templates: dict[str, str]) -> None:
         """As transformers reads it."""
         whole = self._whole()
@@ -82,6 +94,7 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         described = repr((sorted(self.special.items()), self.new_tokens, sorted(self.added.items())))
+        described += repr((sorted(self.control), sorted(self.stops)))
         return hashlib.sha256(self.file.read_bytes() + described.encode()).hexdigest()
 
     def encode(self, text: str) -> Any:

@@ -42,6 +42,7 @@ data.path=pairs.csv: data.format=text data.columns.input=other data.columns.targ
 data.path=pairs.csv: data.template={{other}} data.response_template={{other}} data.file_type=lines data.encoding=cp1251
 data.path=pairs.csv split.val=0.5: split.stratify=size
 data.path=pairs.csv split.val=0.5 split.stratify=size: split.bins=2
+data.chat_template={options}: data.chat_options=mood=glad
 data.val_path=splits: data.val_split=test
 data.test_path=splits: data.test_split=validation
 plugins=samples samples.prompts=cat: samples.system=dog samples.prompts=dog samples.max_tokens=1
@@ -82,6 +83,8 @@ def traces(tmp_path_factory, talker, models, chats):
     for number, split in enumerate(("validation", "test")):
         write_rows(folder / "splits" / f"{split}.jsonl", helpers.uneven_chats(50)[41 + 3 * number :][:3])
     names = {"llama": talker, "qwen3": models("qwen3"), "adapter": helpers.save_adapter(talker, folder / "adapter")}
+    names["options"] = folder / "options.jinja"
+    names["options"].write_text("{{ mood }}{% for turn in messages %}{{ turn.content }}</s>{% endfor %}")
 
     def trace(settings, with_operations):
         if (settings, with_operations) in known:

@@ -29,7 +29,7 @@ def unmarked(encoder: Encoder, content: Conversation | str) -> Example:
     """Plain text is tokenised as transformers does it, with no EOS after it."""
     if isinstance(content, Conversation):
         encoder.notes[CHATS] += 1
-        tokens = encoder.conversation(content, may_be_empty=True).tokens
+        tokens = encoder.conversation(content, may_be_empty=True, add_stop=False).tokens
     elif content.strip():
         ids = encoder.mark(content, [])[0]
         tokens = encoder.example(ids, np.zeros(len(ids), bool), opens=True).tokens

@@ -15,7 +15,7 @@ import numpy as np
 from loratrain import InputError, limits
 from loratrain.plugins import Run, Task
 from loratrain.prepare.examples import Dropped, Encoder, Example, Row
-from loratrain.prepare.layouts import Columns, question
+from loratrain.prepare.layouts import Columns, asked
 
 if TYPE_CHECKING:
     import torch
@@ -71,12 +71,11 @@ class OnPolicy(Task):
 
     def example(self, row: Row, encoder: Encoder) -> Example:
         columns = Columns(row, encoder.data)
-        turns = question(columns)
-        if (name := columns.find(("tools", "functions"))) and row[name]:
-            raise InputError(f"the row has {name}, which a sampled answer can't call. Remove them.")
+        chat = asked(columns)
+        turns = chat.messages
         if not turns[-1]["content"].strip():
             raise Dropped("the prompt is empty")
-        tokens = encoder.prompt(turns)
+        tokens = encoder.ask(chat)
         if len(tokens) + self.max_tokens > encoder.max_length:
             raise Dropped(f"the prompt and an answer of {self.max_tokens} pass --data.max-length {encoder.max_length}")
         encoder.notes[f"prompts read from {' + '.join(columns.used)}; the model's own answers are trained"] += 1

@@ -19,7 +19,7 @@ class Reward(_labelled.Scored):
     """A score for each response, learnt from rows with a chosen and a rejected one."""
 
     def example(self, row: Row, encoder: Encoder) -> Example:
-        pair = _labelled.for_a_head(encoder, *(side.tokens for side in encoder.pair(row)))
+        pair = _labelled.for_a_head(encoder, *(side.tokens for side in encoder.pair(row, add_stop=False)))
         encoder.notes[_labelled.CHATS] += 1
         return pair
 
