@@ -15,6 +15,8 @@ from loratrain.plugins import Plugin, Run
 class Progress(Plugin):
     """Shows loss, tokens/s and the time left."""
 
+    reads_metrics = True
+
     def __post_init__(self) -> None:
         self.bar: tqdm[Any] | None = None
 
@@ -59,5 +61,5 @@ class Progress(Plugin):
 
             run.log(describe("Streamed", run.dataset.stream.files, Tally(**run.result["stream"]["tally"]), []))
         if status not in ("finished", "failed"):
-            advice = " The same command goes on from there." * (status == "preempted")
+            advice = " The same command goes on from there." if status == "preempted" else ""
             run.log(f"The run ended as {status} at step {run.step}.{advice}")

@@ -1,5 +1,6 @@
-"""Turns SIGTERM, SIGINT and SIGUSR1 into a save and a stop."""
+"""Turns SIGTERM, SIGINT, SIGUSR1 and SIGHUP into a save and a stop."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -26,8 +27,9 @@ class Signals(Plugin):
             if first and not self.training:  # nothing to save yet, and the next vote may be minutes away
                 raise Preempted(f"{name} came before training began. Run the same command to go on.")
             if first and run.rank == 0:  # not print, which the signal may have interrupted
-                hint = " Ctrl-C again quits." * (number == signal.SIGINT)
-                os.write(2, f"\n{name}: saving after this pass.{hint}\n".encode())
+                hint = " Ctrl-C again quits." if number == signal.SIGINT else ""
+                with contextlib.suppress(OSError):  # the same signal may have ended the reader
+                    os.write(2, f"\n{name}: saving after this pass.{hint}\n".encode())
 
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return
@@ -36,7 +38,10 @@ class Signals(Plugin):
         run.cleanup.enter_context(told)
         run.cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told.fileno()))
         threading.Thread(target=quit_when_pressed, args=[heard], daemon=True).start()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
             run.cleanup.callback(signal.signal, number, signal.signal(number, stop))
 
     def on_start(self, run: Run) -> None:
