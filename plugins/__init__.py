@@ -12,13 +12,14 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loratrain import InputError, suggestion, user_path
+from loratrain.plugins import _results
 from loratrain.prepare.redaction import hidden
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from loratrain.prepare.dataset import Dataset
     from loratrain.prepare.examples import Encoder, Example, Row
     from loratrain.prepare.origin import Head, Origin
+    from loratrain.pretrained.weights import Checksum
 
 STOP_STATUSES = ("finished", "early_stopped", "approved", "rejected", "preempted")  # a later one overrules
 
@@ -76,6 +78,7 @@ class Run:
     wants_save: bool = False
     wants_stop: str | None = None
     beats: int = 0  # goes up with every pass
+    base_checksum: Checksum | None = field(default=None, kw_only=True)  # on rank 0, of a base that has files
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after every on_end
     end: Callable[[str], None] = field(init=False)  # writes result.json and calls on_end, for a plugin that must exit
 
@@ -94,8 +97,9 @@ class Run:
         if self.rank == 0:
             from tqdm import tqdm
 
-            tqdm.write(hidden(text))
-            sys.stdout.flush()
+            with contextlib.suppress(OSError):  # a program that makes its own Trainer has no relay
+                tqdm.write(hidden(text))
+                sys.stdout.flush()
 
 
 class Plugin:
@@ -105,6 +109,8 @@ class Plugin:
     """Run the hooks on every rank, not on rank 0 alone."""
     best_effort: ClassVar[bool] = False
     """An error in a hook costs one warning, not the run."""
+    reads_metrics: ClassVar[bool] = False
+    """Run on_step and on_eval after the other plugins', so as to see the metrics that they add."""
 
     def on_setup(self, run: Run) -> None:
         """Before anything heavy: check credentials here."""
@@ -125,11 +131,13 @@ class Plugin:
     def on_start(self, run: Run) -> None:
         """After the resume, if any; just before the first step."""
 
-    def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        """After each step, with metrics reduced over the ranks."""
+    def on_step(self, run: Run, metrics: dict[str, float]) -> Mapping[str, float] | None:
+        """After each step, with metrics reduced over the ranks. May add to them, or return more."""
+        return None
 
-    def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
-        """After each validation."""
+    def on_eval(self, run: Run, metrics: dict[str, float]) -> Mapping[str, float] | None:
+        """After each validation. Likewise."""
+        return None
 
     def on_save(self, run: Run, path: Path) -> None:
         """A checkpoint is whole on disk. It is written beside training, so `run.step` may have moved on."""
@@ -154,6 +162,7 @@ class Plugin:
 
 HOOKS = [name for name in vars(Plugin) if name.startswith(("on_", "build_", "choose_"))]
 ALL_RANK_HOOKS = ("on_plan", "build_model", "on_model", "on_optimizer")
+LOOP_HOOKS = ("on_step", "on_eval", "on_save", "on_stop")  # there may be steps that no checkpoint has yet
 
 
 class Task(Plugin):
@@ -208,30 +217,45 @@ class Hooks:
         self.run = run
         self.plugins: dict[str, Plugin] = run.config.sections(Plugin)
         self.warned: set[str] = set()
+        self.misuse: InputError | None = None  # in one of LOOP_HOOKS; the loop raises it once it has saved
 
     def is_implemented(self, hook: str) -> bool:
         return any(getattr(type(plugin), hook) is not getattr(Plugin, hook) for plugin in self.plugins.values())
 
     def __call__(self, hook: str, *arguments: Any) -> list[Any]:
-        """Returns the results that are not None."""
-        results = []
+        """Returns the results that are not None. The metrics that plugins add go into the dict that was given."""
+        results = {}
         failure = None
-        for name, plugin in self.plugins.items():
+        plugins = list(self.plugins.items())
+        if hook in _results.METRIC_HOOKS:
+            plugins.sort(key=lambda item: item[1].reads_metrics)
+        for name, plugin in plugins:
             if self.run.rank and not plugin.all_ranks and hook not in ALL_RANK_HOOKS:
                 continue
             try:
-                results.append(getattr(plugin, hook)(self.run, *arguments))
+                result = _results.call(name, plugin, hook, self.run, *arguments)
             except Exception as error:
-                if not plugin.best_effort:
-                    if hook != "on_end":  # at the end, the other plugins still get their turn
-                        raise
+                if plugin.best_effort:
+                    self.warn_once(name, hook, error)
+                elif isinstance(error, _results.Misuse) and hook in LOOP_HOOKS:
+                    self.misuse = self.misuse or error
+                    self.run.request_stop("preempted")
+                elif hook == "on_end":  # the other plugins still get their turn
                     failure = failure or error
-                elif name not in self.warned:
-                    self.warned.add(name)
-                    print(f"warning: plugin {name} failed in {hook}: {error!r}. The run goes on.", file=sys.stderr)
+                else:
+                    raise
+            else:
+                if result is not None:
+                    results[name] = result
         if failure:
             raise failure
-        return [result for result in results if result is not None]
+        _results.refuse_rivals(hook, results)
+        return list(results.values())
+
+    def warn_once(self, name: str, hook: str, error: Exception) -> None:
+        if name not in self.warned:
+            self.warned.add(name)
+            print(f"warning: plugin {name} failed in {hook}: {error!r}. The run goes on.", file=sys.stderr)
 
 
 def load(name: str, base: type) -> type:

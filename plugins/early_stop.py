@@ -18,6 +18,10 @@ class EarlyStop(_ranked.Ranked):
 
     def on_start(self, run: Run) -> None:
         self.seen = run.state.setdefault(f"early stop by {self.metric}", {"best": None, "waited": 0})
+        if self.seen.get("lower_is_better", self.lower_is_better) != self.lower_is_better:
+            run.log("notice: --early-stop.mode has changed, so its patience starts again.")
+            self.seen.update(best=None, waited=0)
+        self.seen["lower_is_better"] = self.lower_is_better
         if run.total_steps > self.seen.get("tired_in_a_run_of", math.inf):  # more steps were asked for
             self.seen["waited"] = 0
             del self.seen["tired_in_a_run_of"]
@@ -33,7 +37,8 @@ class EarlyStop(_ranked.Ranked):
         self.stop_if_tired(run)
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        self.on_eval(run, metrics)
+        if self.metric in metrics or not self.is_validated(run):
+            self.on_eval(run, metrics)
 
     def stop_if_tired(self, run: Run) -> None:
         if self.seen["waited"] < self.patience:

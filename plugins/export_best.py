@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from loratrain import InputError
 from loratrain.plugins import Run, _ranked
 
 
@@ -19,7 +20,11 @@ class ExportBest(_ranked.Ranked):
         for path in self.ranking(run):
             try:
                 checkpoint.read_state(path)
-                return path
             except checkpoint.Damaged as error:
                 run.log(f"warning: {error} Taking the next best.")
-        return None
+                continue
+            run.log(f"{path.name} has the {'lowest' if self.lower_is_better else 'highest'} {self.metric}.")
+            return path
+        raise InputError(
+            f"No sound checkpoint has {self.metric}. Change --export-best.metric, or leave the plugin out."
+        )

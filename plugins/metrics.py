@@ -14,6 +14,8 @@ from loratrain.prepare.storage import flush, write_text
 class Metrics(Plugin):
     """Writes metrics.jsonl in the run folder."""
 
+    reads_metrics = True
+
     def on_start(self, run: Run) -> None:
         """Drops the lines of steps that are about to be made again, and a line that a kill cut short."""
         path, kept = run.folder / "metrics.jsonl", []

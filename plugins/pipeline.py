@@ -16,6 +16,8 @@ from loratrain.prepare.storage import as_json
 class Pipeline(Plugin):
     """Added by the pipeline itself, whose folder is in LORATRAIN_JOB. Without that, it does nothing."""
 
+    reads_metrics = True
+
     def on_plan(self, run: Run) -> None:
         self.folder = Path(os.environ["LORATRAIN_JOB"]) if "LORATRAIN_JOB" in os.environ else None
         self.seen: dict[str, Any] = {"run_id": run_id(run)[:8], "total_steps": run.total_steps}

@@ -1,14 +1,18 @@
 """Dropped-in files, their flags and their hooks."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from loratrain import InputError
 from loratrain.config import parse
+from loratrain.plugins import HOOKS, Hooks, Run
 
-from helpers import ROOT, curve, result, saved_steps, train_here
+from helpers import CPU, ROOT, adapter_weights, curve, result, saved_steps, train_here
 
 HEADER = "from dataclasses import dataclass\nfrom loratrain.plugins import HOOKS, Plugin\n"
 
@@ -115,3 +119,75 @@ def test_without_leaves_a_default_plugin_out(tiny, capsys):
         r"^step (\d)/3  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left$", capsys.readouterr().out, re.MULTILINE
     )
     assert lines == ["2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "body"),
+    [
+        ("val_skill", "def on_eval(self, run, metrics): metrics['val_skill'] = -abs(run.step - 1)"),
+        pytest.param(
+            "skill", "def on_eval(self, run, metrics): return {'skill': -abs(run.step - 1)}", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "skill",
+            "def on_step(self, run, metrics): return {'skill': run.own_weights()[0].new_tensor(1 - run.step)}",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_metric_that_a_plugin_adds_is_logged_and_chooses_the_best_whatever_the_order(tiny, metric, body):
+    flags = ["--plugins", "export_best", "keep_best", "early_stop", plugin("skill.py", body)]
+    flags += [word for name in ("export-best", "keep-best", "early-stop") for word in (f"--{name}.metric", metric)]
+    run = train_here(*tiny, *flags, "--max-steps", 9, "--eval-every", 1, "--save-every", 1, "--batch-size", 2)
+    assert curve(run, metric)[-4:] == [0, -1, -2, -3]
+    assert (result(run)["status"], result(run)["exported_step"], saved_steps(run)) == ("early_stopped", 1, [1, 3, 4])
+    first = load_file(run / "checkpoints/step-000001/adapter_model.safetensors")
+    torch.testing.assert_close(adapter_weights(run), first, atol=0, rtol=0)
+    assert json.loads((run / "adapter/loratrain.json").read_text())["metrics"][metric] == 0
+
+
+def hooks_of(*files):
+    config = parse(["--plugins", *files])
+    hooks = Hooks(Run(config, Path("run"), 0, 1, CPU, torch.float32, None))
+    hooks.plugins = {Path(file).stem: hooks.plugins[Path(file).stem] for file in files}
+    return hooks
+
+
+def test_whatever_a_hook_returns_has_its_effect_or_is_an_error():
+    body = "\n".join(f"def {hook}(self, *arguments): return self.answer" for hook in HOOKS)
+    hooks = hooks_of(plugin("one.py", body), plugin("two.py", body))
+    one, two = hooks.plugins.values()
+    one.answer, two.answer = True, None
+    for hook in HOOKS:
+        hooks.misuse = None
+        with pytest.raises(InputError, match=f"plugin one, {hook} returned a value of type bool"):
+            hooks(hook, {})
+            raise hooks.misuse  # as the loop does, once it has saved
+    one.answer = "nowhere"
+    for hook in ("choose_export", "build_export"):
+        with pytest.raises(InputError, match=f"{hook} returned nowhere"):
+            hooks(hook)
+    one.answer = str(ROOT / "tests/format-1/run")
+    assert hooks("choose_export") == [ROOT / "tests/format-1/run"]
+    two.answer = ROOT / "tests/format-1/run/checkpoints/step-000002"
+    with pytest.raises(InputError, match="one and two each answer choose_export"):
+        hooks("choose_export")
+    one.answer, two.answer = torch.nn.Identity(), torch.nn.Identity()
+    with pytest.raises(InputError, match="one and two each answer build_model"):
+        hooks("build_model")
+    two.answer = None
+    assert hooks("on_model", one.answer) == [], "the model that it was given"
+
+
+def test_a_plugin_may_use_its_metrics_as_scratch():
+    body = "def on_step(self, run, metrics):\n    metrics.pop('loss')\n    metrics.update(step=0, host='a', more=2)"
+    metrics = {"step": 5, "loss": 1.0}
+    hooks_of(plugin("own.py", body))("on_step", metrics)
+    assert metrics == {"step": 5, "loss": 1.0, "more": 2.0}
+
+
+def test_a_result_that_is_refused_costs_no_step(tiny):
+    late = plugin("late.py", "def on_step(self, run, metrics): return 'stop' if run.step == 2 else None")
+    with pytest.raises(InputError, match=r"on_step returned a value of type str.*request_stop"):
+        train_here(*tiny, "--plugins", late)
+    assert (result("run")["status"], saved_steps("run"), Path("run/adapter").exists()) == ("failed", [2], False)
