@@ -32,7 +32,8 @@ from torch import Tensor
 from loratrain import InputError, RunError, user_path
 from loratrain.config import dotted, flag
 from loratrain.lora import MOMENTS
-from loratrain.plugins import Hooks, Run
+from loratrain.plugins import Hooks, Plugin, Run, _ownership
+from loratrain.plugins.export import Export
 from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import as_json, flush, remove, sha256, whole_file, whole_folder, write_json, write_text  # noqa: F401
 from loratrain.pretrained import Network, fingerprint
@@ -40,7 +41,7 @@ from loratrain.pretrained import Network, fingerprint
 FORMAT_VERSION = 1
 PIECE_BYTES = 2**28  # of one file. Rank 0 holds at most five at a time
 RESULTS = ("result.json", "adapter", "model")
-RUN_FILES = ("config.yaml", "metrics.jsonl", "checkpoints", "profile", *RESULTS)
+RUN_FILES = ("config.yaml", "metrics.jsonl", "report.html", "checkpoints", "profile", *RESULTS)
 COMPLETE = ("finished", "early_stopped", "approved", "rejected")
 # What must stay the same for a run to go on, with the settings that can change it.
 FINGERPRINTS = {
@@ -51,6 +52,7 @@ FINGERPRINTS = {
     "order": ("batch_size", "seed", "data.seed", "data.shuffle", "data.stream"),
     "adapter": ("lora.", "model.adapter"),
 }
+CHECKSUM_SECONDS = 3  # that a pre-empted run waits for the checksum of its base, before it saves without
 State = dict[str, Any]  # the content of checkpoint.json
 
 
@@ -97,6 +99,20 @@ def fingerprints(run: Run, network: Network) -> dict[str, str]:
     }
 
 
+def checksums(run: Run) -> dict[str, str | None]:
+    """Of the weights that a run starts from. Checkpoints of earlier versions have none. `with_base` adds the base's."""
+    adapter = run.origin.adapter
+    return {"adapter": sha256(adapter.require("adapter_model.safetensors"))[:32] if adapter else None}
+
+
+def with_base(run: Run, seconds: float | None = None) -> dict[str, str | None]:
+    """The run's checksums, once its base is read."""
+    found: dict[str, str | None] = run.result.setdefault("checksums", {})
+    if run.base_checksum and (checksum := run.base_checksum.get(seconds)):
+        found["model"] = checksum
+    return found
+
+
 @contextlib.contextmanager
 def naming_a_full_disk(folder: Path) -> Iterator[None]:
     try:
@@ -129,9 +145,16 @@ class RunFolder:
         if self.lock:
             self.lock.close()
 
+    def names(self) -> list[str]:
+        """What this run may write, move or remove."""
+        has_profile = "profile" in self.run.config.sections(Plugin) or _ownership.is_ours(self.path / "profile")
+        return [name for name in RUN_FILES if name != "profile" or has_profile]
+
     def claim(self) -> None:
         if self.run.rank:
             return
+        if not self.lock:
+            _ownership.refuse_foreign(self.path, self.names())
         for tries_left in reversed(range(20)):  # a run that was just killed may take a moment to let go
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -149,11 +172,11 @@ class RunFolder:
                 ) from None
 
     def outcome(self) -> State | None:
-        """The result and the settings of a run that has ended here, and needs nothing more."""
+        """The result and the settings of a run that has ended here."""
         with contextlib.suppress(OSError, ValueError, KeyError, yaml.YAMLError):
             result = json.loads((self.path / "result.json").read_text(encoding="utf-8"))
-            exported = result["status"] == "rejected" or any((self.path / name).exists() for name in RESULTS[1:])
-            if result["status"] in COMPLETE and exported:
+            is_whole = all(_ownership.is_ours(self.path / name) for name in ("result.json", "config.yaml"))
+            if is_whole and result["status"] in COMPLETE and result["fingerprints"].keys() >= FINGERPRINTS.keys():
                 return dict(result, settings=yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8")))
         return None
 
@@ -161,24 +184,24 @@ class RunFolder:
         """Writes config.yaml. What this run would overwrite, and does not continue, moves to earlier-N/."""
         if self.run.rank:
             return
-        origin, replaced = self.run.origin, [(self.path / name).resolve() for name in RUN_FILES]
+        origin, replaced = self.run.origin, [(self.path / name).resolve() for name in self.names()]
         for source in (origin.base, origin.adapter):
             if source and any(map(source.folder.resolve().is_relative_to, replaced)):
                 raise InputError(
                     f"{source.flag} {source.name} lies where this run writes. Choose another --output-dir."
                 )
-        settings = yaml.safe_dump(self.run.config.saved(), sort_keys=False, allow_unicode=True)
-        present = [self.path / name for name in RUN_FILES if (self.path / name).exists()]
+        settings = _ownership.settings_text(self.run.config.saved())
+        present = [self.path / name for name in self.names() if (self.path / name).exists()]
         if resumed and resumed.is_own:  # going back leaves what came after
             earlier = [path for step, path in listed(self.path).items() if step > resumed.state["step"]]
             earlier += [path for path in present if path.name in RESULTS and earlier]
         elif listed(self.path) or any(path.name in RESULTS[1:] for path in present):
             earlier = present
         else:  # a start that saved nothing is worth keeping only if it was of something else
-            same = self.path / "config.yaml" in present and present[0].read_text(encoding="utf-8") == settings
+            same = self.path / "config.yaml" in present and present[0].read_bytes() == settings.encode()
             earlier = present if self.path / "metrics.jsonl" in present and not same and not resumed else []
-        if earlier:
-            aside = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
+        if earlier or any(map(_ownership.is_edited, present)):
+            aside = _ownership.unused(self.path, "earlier")
             (aside / "checkpoints").mkdir(parents=True)
             for path in present:
                 if path.is_file() and path not in earlier:
@@ -300,8 +323,8 @@ def newest(run: Run, folder: Path) -> Checkpoint | None:
             for holder, broken, problem in damaged:
                 run.log(f"warning: {problem} Falling back to step {step}.")
                 if is_own and holder == run.rank:
-                    remove(broken.with_name(f"damaged-{broken.name}"))
-                    broken.rename(broken.with_name(f"damaged-{broken.name}"))
+                    target = broken.with_name(f"damaged-{broken.name}")
+                    broken.rename(_ownership.unused(target.parent, target.name) if target.exists() else target)
             return Checkpoint(path, found, rank, is_own)
         damaged.append((rank, path, found))
     if damaged:
@@ -320,13 +343,15 @@ def named(run: Run, path: Path) -> Checkpoint:
 
 
 def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
-    """The checkpoint to go on from; or else the status of a run that has ended here and needs nothing more."""
+    """The checkpoint to go on from, and the status of a run that has ended here. Both, if it is to export again."""
     config, settings = run.config, run.config.saved()
     ended = from_rank(0, None if run.rank else folder.outcome())
     same_start = ended and not config.fresh and settings["resume"] in (None, ended["settings"].get("resume"))
     if same_start and run.total_steps <= ended["total_steps"]:
         if retuned := _compare(ended, run, folder.path):
             raise _another_run(folder.path, f"a run that has ended, with other settings: {retuned}")
+        if shortfall := from_rank(0, None if run.rank else _shortfall(run, ended)):
+            return _to_export_again(run, ended, shortfall)
         run.step, run.result = ended["step"], {key: value for key, value in ended.items() if key != "settings"}
         return None, ended["status"]
     found = None
@@ -338,7 +363,7 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
         # An earlier version saved fewer keys, and hid less of a URL.
         before = dotted(safe_settings(earlier["settings"]))
         same_settings = bool(before) and before.items() <= dotted(settings).items()
-        if ended or not same_settings or earlier["fingerprints"] != run.result["fingerprints"]:
+        if ended or not same_settings or _differing(earlier, run):
             return None, None
     elif config.resume and earlier["settings"].get("resume") != settings["resume"]:
         found = named(run, user_path(config.resume))
@@ -348,6 +373,57 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
             raise _another_run(found.path, f"a step past the {run.total_steps:,} that --max-steps or --epochs now give")
         run.log(f"Resuming from {found.path}." + f" notice: {retuned}." * bool(retuned))
     return found, None
+
+
+def _shortfall(run: Run, ended: State) -> str | None:
+    """Why a run that has ended must export again, if it must."""
+    if ended["status"] == "rejected":
+        return None
+    best = run.config.saved().get("export_best")
+    if best and best != ended["settings"].get("export_best"):
+        return "export_best is new, or has other settings"
+    exporter: Export | None = run.config.sections(Export).get("export")
+    if exporter:
+        return exporter.shortfall(run)
+    return None if any((run.folder / name).exists() for name in RESULTS[1:]) else "it has no adapter/ or model/"
+
+
+def _to_export_again(run: Run, ended: State, why: str) -> tuple[Checkpoint, str | None]:
+    found = None
+    with contextlib.suppress(InputError):
+        found = newest(run, run.folder)
+    is_last = found and found.state["step"] == ended["step"]
+    if not found or not (is_last or ended["step"] == ended["total_steps"]):  # an early end can't be found again
+        raise InputError(
+            f"{run.folder} has ended, but {why}, and step {ended['step']} has no sound checkpoint to export from. "
+            "`loratrain merge` makes model/ from a sound adapter/. To train again, add --fresh."
+        )
+    _compare(found.state, run, found.path)
+    run.total_steps = ended["total_steps"]
+    run.log(f"{run.folder} has ended, but {why}. Exporting again, from {found.path}.")
+    return found, ended["status"] if is_last else None
+
+
+def _result_in(earlier: State) -> State:
+    """`earlier` is a result, or a checkpoint's state, which holds the result so far."""
+    return earlier["result"] if "format_version" in earlier else earlier
+
+
+def _differing(earlier: State, run: Run) -> str | None:
+    """The first part of FINGERPRINTS in which this run is not the earlier one. All ranks must call it."""
+    for part in FINGERPRINTS:
+        if earlier["fingerprints"][part] != run.result["fingerprints"][part]:
+            return part
+    result = _result_in(earlier)
+    labels = [one.get("head", {}).get("id2label") for one in (result, run.result)]
+    if labels[0] != labels[1]:
+        return "task"
+    before: dict[str, str | None] = result.get("checksums", {})
+    now = from_rank(0, with_base(run) if "model" in before else run.result.get("checksums", {}))
+    for part, checksum in before.items():
+        if now.get(part) not in (None, checksum):
+            return part
+    return None
 
 
 def _compare(earlier: State, run: Run, where: Path) -> str:
@@ -361,12 +437,16 @@ def _compare(earlier: State, run: Run, where: Path) -> str:
         )
 
     task = f"{Path(run.config.task).stem}."
-    for part, starts in (FINGERPRINTS | {"task": ("task", task)}).items():
-        if earlier["fingerprints"][part] != run.result["fingerprints"][part]:
-            content = {"data": "--data.path", "model": "--model.name"}.get(part, "a file or a variable")
-            cause = changes(starts) or f"the content of {content} has changed"
-            raise _another_run(where, f"another run, whose {part} differs: {cause}")
-    return changes(("optim.", "lora.dropout", "seed", task))
+    part = _differing(earlier, run)
+    if part == "adapter" and earlier["fingerprints"][part] == run.result["fingerprints"][part]:
+        raise _another_run(where, "a run that began from another --model.adapter, or from other weights in it")
+    if part:
+        starts = ("task", task) if part == "task" else FINGERPRINTS[part]
+        sources = {"data": "--data.path", "model": "--model.name"}
+        cause = changes(starts) or f"the content of {sources.get(part, 'a file or a variable')} has changed"
+        raise _another_run(where, f"another run, whose {part} differs: {cause}")
+    unchecked = () if "checksums" in _result_in(earlier) else ("model.adapter",)
+    return changes(("optim.", "lora.dropout", "seed", task, *unchecked))
 
 
 def _another_run(where: Path, what: str) -> InputError:
@@ -439,6 +519,7 @@ class Saver:
     def _start(self) -> None:
         """Returns once the tensors are copied."""
         run, path, started = self.run, self.path(), time.perf_counter()
+        with_base(run, CHECKSUM_SECONDS if run.wants_stop == "preempted" else None)
         result = {key: value for key, value in run.result.items() if key not in ("fingerprints", "test")}
         state = as_json(
             {

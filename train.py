@@ -47,8 +47,11 @@ from loratrain.config import Config, parse
 from loratrain.fused.projection import adapters_cast_once, forget_casts
 from loratrain.model import choose_attention as choose_attention
 from loratrain.plugins import STOP_STATUSES, Hooks, Run
+from loratrain.plugins._output import relayed
 from loratrain.prepare.dataset import Rows, prepare
 from loratrain.prepare.origin import Origin
+from loratrain.prepare.storage import cache_root
+from loratrain.pretrained.weights import Checksum
 
 PATIENCE = datetime.timedelta(hours=2)  # for another rank, which may be downloading or tokenising
 MAX_SKIPPED_STEPS = 5  # in a row, once fp16's loss scale can fall no further
@@ -379,6 +382,10 @@ def first_loss_scale(dtype: torch.dtype) -> float | None:
     return 2.0**14 if dtype == torch.float16 else None
 
 
+def is_finite(loss: float | None) -> bool:
+    return loss is not None and math.isfinite(loss)  # a checkpoint stores NaN as null
+
+
 class Trainer:
     def __init__(self, run: Run) -> None:
         self.run, self.config, self.task = run, run.config, run.config.objective
@@ -400,9 +407,11 @@ class Trainer:
                 self.plan()
                 self.folder.claim()
                 resumed, ended = checkpoint.find(run, self.folder)
-                if ended:
+                if ended and not resumed:
                     run.log(f"Nothing to do: {run.folder} has {ended}. Ask for more steps or epochs, or add --fresh.")
                     return (status := ended)
+                if ended:  # it makes no step, and exports again
+                    run.request_stop(ended)
                 self.load(resumed)
                 status = self.fit()
             except Preempted:
@@ -442,6 +451,11 @@ class Trainer:
         run.architecture = self.network.shape
         run.adapter_weights = sum(weight.numel() for weight in self.network.trainable().values())
         run.result["fingerprints"] = checkpoint.fingerprints(run, self.network)
+        if not same_on_all_ranks(run.result["fingerprints"]["model"]):
+            raise InputError("The nodes have different weights under --model.name. Give each the same files.")
+        run.result["checksums"] = checkpoint.checksums(run)
+        if self.network.from_files and run.rank == 0:
+            run.base_checksum = Checksum(run.origin.base, cache_root(config.data))
 
     def load(self, resumed: checkpoint.Checkpoint | None) -> None:
         """The base, its adapters, the backend around them, and the loader that feeds them."""
@@ -507,7 +521,7 @@ class Trainer:
             progress.position, progress.metrics = step.position, {"step": run.step} | metrics
             if step.position:
                 run.result["stream"] = {name: step.position[name] for name in ("epoch", "tally")}
-            self.hook("on_step", dict(progress.metrics))
+            self.hook("on_step", progress.metrics)
             if run.step != progress.metrics["step"]:  # a plugin has skipped ahead
                 steps = self.steps()
             if not progress.calm:
@@ -519,7 +533,10 @@ class Trainer:
                 run.request_save()
         self.hook("on_stop", self.vote(may_save=False) or "finished")
         self.evaluate()
+        self.refuse_divergence()
         self.saver.save(wait=True)
+        if self.hook.misuse:
+            raise self.hook.misuse
         return self.export()
 
     def train_step(self, step: data.Step) -> dict[str, float] | None:
@@ -590,10 +607,39 @@ class Trainer:
             metrics = self.score(run.dataset.val, "val") if run.dataset.val and not done else None
         if metrics:
             self.weights_were_set = False
-            run.result["last"], self.progress.metrics = metrics, self.progress.metrics | metrics
+            run.result["last"] = metrics
             if metrics["val_loss"] < run.result.get("best", {}).get("val_loss", math.inf):
                 run.result["best"] = metrics
-            self.hook("on_eval", dict(metrics))
+            self.hook("on_eval", metrics)
+            self.progress.metrics |= metrics  # with what the plugins added, which may choose the best checkpoint
+
+    @torch.no_grad()
+    def has_finite_outputs(self) -> bool:
+        """On one row. Without validation, no loss has seen the last update."""
+        self.run.model.eval()
+        (batch,) = self.run.loader.step([self.run.dataset.train[0]]).passes
+        with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
+            return bool(self.run.model(batch).isfinite().all())
+
+    def refuse_divergence(self) -> None:
+        """A run whose last losses are not finite fails. Weights that are ruined are not saved over the good ones."""
+        run, metrics = self.run, self.progress.metrics
+        if self.vote(may_save=False) in ("preempted", "rejected"):
+            return
+        works = is_finite(metrics.get("val_loss", 0)) if run.dataset.val else self.has_finite_outputs()
+        works, last_step_worked = checkpoint.from_rank(0, (works, is_finite(metrics.get("loss", 0))))
+        if not works:
+            self.saver.finish()
+            raise RunError(
+                f"The loss is not finite after step {run.step}, so nothing is exported. "
+                "Lower --optim.lr, or avoid fp16, and add --fresh or --resume an earlier checkpoint."
+            )
+        if not last_step_worked:
+            self.saver.save(wait=True)
+            raise RunError(
+                f"The loss is not finite in step {run.step}, the last, so nothing is exported. Check the data, and "
+                f"avoid fp16. The weights are in {self.saver.path()}, and more --max-steps go on from there."
+            )
 
     def export(self) -> str:
         """Tests and writes the result, unless the run is to go on later. Returns the run's status."""
@@ -603,6 +649,10 @@ class Trainer:
         source = self.saver.go_back(self.hook("choose_export"))
         if run.dataset.test and (metrics := self.score(run.dataset.test, "test")):
             run.result["test"] = metrics | {"step": run.result["exported_step"]}
+            if not is_finite(metrics["test_loss"]):
+                raise RunError(
+                    "The loss is not finite on the test rows, so nothing is exported. Check them; avoid fp16."
+                )
         status = self.vote(may_save=False) or "finished"
         if status != "preempted":
             for path in checkpoint.from_rank(0, self.hook("build_export", source)):
@@ -611,9 +661,10 @@ class Trainer:
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "train.py") -> None:
-    store = meet()
-    with loratrain.one_message(store):
-        status = Trainer(join(parse(sys.argv[1:] if argv is None else argv, prog), store))()
+    with relayed():
+        store = meet()
+        with loratrain.one_message(store):
+            status = Trainer(join(parse(sys.argv[1:] if argv is None else argv, prog), store))()
     dist.destroy_process_group()
     restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))  # torchrun would take 75 for a crash
     if status == "preempted" and not restarts:

@@ -7,6 +7,7 @@ from pathlib import Path
 import tyro
 
 from loratrain import InputError
+from loratrain.plugins._ownership import is_report
 from loratrain.plugins._page import Shown, page
 
 
@@ -27,6 +28,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError(f"Name one or more run folders, as in: {prog} runs/*")
     if flags.output.suffix not in (".html", ".htm"):
         raise InputError(f"--output {flags.output} must end in .html.")
+    if flags.output.is_file() and flags.output.stat().st_size and not is_report(flags.output):
+        raise InputError(f"{flags.output} is there, and is no report of loratrain's. Choose another --output.")
     runs = [Shown.read(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):

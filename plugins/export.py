@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 
-from loratrain import __version__
-from loratrain.plugins import Hooks, Plugin, Run
+from loratrain import RunError, __version__
+from loratrain.plugins import Hooks, Plugin, Run, _exports
+from loratrain.plugins._ownership import EXPORTS
 from loratrain.prepare.redaction import safe_settings
-from loratrain.prepare.storage import remove, whole_folder, write_json
+from loratrain.prepare.storage import cache_root, write_json
 
 if TYPE_CHECKING:
     from loratrain.prepare.examples import Encoder
@@ -34,6 +35,26 @@ class Export(Plugin):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the model's weights. auto is what the base was stored in."""
 
+    def folders(self, has_adapter: bool) -> list[str]:
+        if not has_adapter:
+            return ["model"]
+        return list(EXPORTS) if self.what == "both" else [self.what]
+
+    def dtype_name(self, origin: Origin) -> str:
+        stored = origin.settings.get("dtype") or origin.settings.get("torch_dtype") or "float32"
+        return DTYPE_NAMES.get(self.dtype, stored)
+
+    def shortfall(self, run: Run) -> str | None:
+        """Of a run that has ended: why its folder does not have what these flags ask for."""
+        for name in self.folders(has_adapter=run.result["fingerprints"]["adapter"] != "none"):
+            if damage := _exports.damage(run.folder / name, cache_root(run.config.data)):
+                return damage
+            if name == "model" and self.dtype != "auto":
+                settings = json.loads((run.folder / name / "config.json").read_bytes())
+                if settings.get("dtype") != self.dtype_name(run.origin):
+                    return f"{run.folder / name} is not in {self.dtype}"
+        return None
+
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain import pretrained
         from loratrain.checkpoint import read_state
@@ -44,22 +65,22 @@ class Export(Plugin):
         record |= {"metrics": read_state(checkpoint, False)["metrics"] | run.result.get("test", {})}
         record |= {"settings": run.config.saved(), "start": run.result.get("start", {})}
         record |= {"head": head.settings()} if (head := run.config.objective.head(run)) and head.classifies else {}
-        has_adapter = (checkpoint / "adapter_config.json").exists()
-        wanted = {"both": ["adapter", "model"]}.get(self.what, [self.what]) if has_adapter else ["model"]
-        for name in ("adapter", "model"):
-            if name not in wanted:
-                remove(run.folder / name)  # of a shorter run, which this one has carried on
-                continue
-            with whole_folder(run.folder / name) as folder:
+        record |= {"checksums": run.result.get("checksums", {})}
+        wanted = self.folders(has_adapter=(checkpoint / "adapter_config.json").exists())
+        for name in wanted:
+            with _exports.replacing(run.folder / name, run.log) as folder:
                 if name == "adapter":
-                    for file in checkpoint.glob("adapter_*"):
-                        shutil.copy(file, folder)
+                    for file in ("adapter_config.json", "adapter_model.safetensors"):
+                        shutil.copy(checkpoint / file, folder)
                     if head and not head.classifies:
                         without_value_head(folder / "adapter_model.safetensors")
                 else:
                     network = pretrained.assemble(run, Hooks(run), checkpoint)
                     self.write_model(folder, network, origin, encoder, record.get("head"))
                 describe(folder, origin, encoder, record)
+        for name in EXPORTS:
+            if not is_of_same_step(_exports.record_in(run.folder / name), record):
+                _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
         return run.folder / wanted[0]
 
     def write_model(
@@ -71,8 +92,7 @@ class Export(Plugin):
 
         from loratrain import pretrained
 
-        stored = origin.settings.get("dtype") or origin.settings.get("torch_dtype") or "float32"
-        dtype_name = DTYPE_NAMES.get(self.dtype, stored)
+        dtype_name = self.dtype_name(origin)
         shards: list[list[str]] = []
         waiting: dict[str, torch.Tensor] = {}
         total = 0
@@ -84,6 +104,8 @@ class Export(Plugin):
 
         for key, values in pretrained.merged(network):
             values = values.to(getattr(torch, dtype_name)) if values.is_floating_point() else values
+            if dtype_name == "float16" and values.isinf().any():
+                raise RunError(f"{key} has values that are too large for fp16. Give --export.dtype bf16 or fp32.")
             if waiting and sum(other.nbytes for other in waiting.values()) + values.nbytes > SHARD_BYTES:
                 write_shard()
             waiting[key], total = values.contiguous(), total + values.nbytes
@@ -112,6 +134,11 @@ class Export(Plugin):
             shutil.copy(code, folder)
 
 
+def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    steps = {record.get("metrics", {}).get("step") for record in (one, other)}
+    return len(steps) == 1 and one.get("fingerprints") == other.get("fingerprints")
+
+
 def without_value_head(file: Path) -> None:
     import safetensors.torch
 
@@ -128,8 +155,6 @@ def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, A
 
     if "settings" in record:  # which an earlier version may have saved
         record = record | {"settings": safe_settings(record["settings"])}
-    if "format_version" in record:  # an adapter from elsewhere has none
-        write_json(folder / RECORD, record)
     encoder.tokenizer.save(folder, {name: template.source for name, template in encoder.templates.items()})
     is_adapter, classifies = (folder / "adapter_config.json").exists(), "head" in record
     loader = "peft.AutoPeftModelFor" if is_adapter else "transformers.AutoModelFor"
@@ -166,3 +191,5 @@ def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, A
             fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))  # longer than any in the notes
             parts.append(f"## {title.capitalize()}\n\n{fence}yaml\n{text}{fence}")
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    if "format_version" in record:  # an adapter from elsewhere has none
+        write_json(folder / RECORD, record | {"files": _exports.checksums(folder)})

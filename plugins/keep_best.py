@@ -28,5 +28,16 @@ class KeepBest(_ranked.Ranked):
         present = list(checkpoint.listed(run.folder).values())
         kept = {*present[-2:], *self.ranking(run)[: self.k], *_ranked.chosen_for_export(run)}
         for old in present:
-            if old not in kept:
+            if old not in kept and is_all_ours(old):
                 remove(old)
+
+
+def is_all_ours(path: Path) -> bool:
+    """Not so of a folder that is only named like a checkpoint, or of one in which a user has put a file."""
+    from loratrain import checkpoint
+
+    try:
+        written = checkpoint.read_state(path, verify_files=False)["files"]
+    except checkpoint.Damaged:
+        return False
+    return {file.name for file in path.iterdir()} <= {"checkpoint.json", *written}

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import safetensors
@@ -14,6 +15,7 @@ from loratrain import InputError
 from loratrain.lora import Linear, frozen
 from loratrain.model import Decoder
 from loratrain.prepare.hub import Repository
+from loratrain.prepare.storage import sha256
 from loratrain.pretrained.architectures import FAMILIES, their_key
 
 DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # stored by old versions; not weights
@@ -54,6 +56,33 @@ def fingerprint(repository: Repository, has_weights: bool) -> str:
                 file.seek(size * sample // 256)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:32]
+
+
+class Checksum:
+    """Of every byte of a base's weights, which `fingerprint` only samples. Threads read them while the run goes on.
+
+    A file that is untouched since it was last read is not read again, and one from the Hub never is.
+    """
+
+    def __init__(self, repository: Repository, cache: Path) -> None:
+        self.is_local, self.cache = repository.folder.is_dir(), cache
+        files = weight_files(repository)
+        pool = ThreadPool(min(4, len(files)))  # unlike an executor's, its threads don't hold up an exit
+        self.digests = pool.map_async(self.of_file, files, chunksize=1)
+        pool.close()
+
+    def of_file(self, path: Path) -> str:
+        name = path.resolve().name
+        if not self.is_local and re.fullmatch("[0-9a-f]{64}", name):  # the Hub's cache names a large file so
+            return name
+        return sha256(path, self.cache)
+
+    def get(self, seconds: float | None = None) -> str | None:
+        """None if it takes longer than `seconds`."""
+        self.digests.wait(seconds)
+        if not self.digests.ready():
+            return None
+        return hashlib.sha256(" ".join(self.digests.get()).encode()).hexdigest()[:32]
 
 
 def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) -> None:

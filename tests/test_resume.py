@@ -41,7 +41,13 @@ def unbroken(flags):
 
 @pytest.mark.parametrize(
     "more",
-    [[], ["--precision", "fp16", "--lora.alpha", 2000], ["--data.stream"], ["--quant.type", "nf4"], ["--lora.r", 0]],
+    [
+        [],
+        ["--precision", "fp16", "--lora.alpha", 2000, "--optim.lr", 1e-3],
+        ["--data.stream"],
+        ["--quant.type", "nf4"],
+        ["--lora.r", 0],
+    ],
     ids=["plain", "fp16", "stream", "nf4", "full"],
 )
 def test_stopped_inside_the_second_epoch_with_dropout_it_goes_on_bit_for_bit(flags, more):
@@ -274,6 +280,13 @@ def test_early_stopping_counts_its_patience_across_a_resume(scripted, gain, outc
         run = train_here(*flags)
         assert (result(run)["status"], result(run)["step"]) == outcome
     assert result(train_here(*flags, "--max-steps", 9))["step"] == 9
+
+
+@pytest.mark.slow
+def test_early_stopping_forgets_its_best_when_the_other_way_becomes_better(scripted):
+    flags = [*scripted, "--plugins", "early_stop", "--early-stop.metric", "val_accuracy", "--early-stop.patience", 2]
+    train_here(*flags, "--mishap.step", 4, "--max-steps", 5)
+    assert result(train_here(*flags, "--max-steps", 6, "--early-stop.mode", "min"))["status"] == "finished"
 
 
 def test_what_format_1_stored_still_opens_and_goes_on():
