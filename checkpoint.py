@@ -33,7 +33,7 @@ from loratrain import InputError, RunError, user_path
 from loratrain.config import dotted, flag
 from loratrain.lora import MOMENTS
 from loratrain.plugins import Hooks, Plugin, Run, _ownership
-from loratrain.plugins.export import Export
+from loratrain.plugins.export import reason_to_export
 from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import as_json, flush, remove, sha256, whole_file, whole_folder, write_json, write_text  # noqa: F401
 from loratrain.pretrained import Network, fingerprint
@@ -176,6 +176,8 @@ class RunFolder:
         with contextlib.suppress(OSError, ValueError, KeyError, yaml.YAMLError):
             result = json.loads((self.path / "result.json").read_text(encoding="utf-8"))
             is_whole = all(_ownership.is_ours(self.path / name) for name in ("result.json", "config.yaml"))
+            if is_whole and "exporting_as" in result:  # it was stopped, or failed, while it exported again
+                result["status"] = result["exporting_as"]
             if is_whole and result["status"] in COMPLETE and result["fingerprints"].keys() >= FINGERPRINTS.keys():
                 return dict(result, settings=yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8")))
         return None
@@ -350,8 +352,8 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
     if same_start and run.total_steps <= ended["total_steps"]:
         if retuned := _compare(ended, run, folder.path):
             raise _another_run(folder.path, f"a run that has ended, with other settings: {retuned}")
-        if shortfall := from_rank(0, None if run.rank else _shortfall(run, ended)):
-            return _to_export_again(run, ended, shortfall)
+        if reason := from_rank(0, None if run.rank else reason_to_export(run, ended)):
+            return _to_export_again(run, ended, reason)
         run.step, run.result = ended["step"], {key: value for key, value in ended.items() if key != "settings"}
         return None, ended["status"]
     found = None
@@ -373,19 +375,6 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
             raise _another_run(found.path, f"a step past the {run.total_steps:,} that --max-steps or --epochs now give")
         run.log(f"Resuming from {found.path}." + f" notice: {retuned}." * bool(retuned))
     return found, None
-
-
-def _shortfall(run: Run, ended: State) -> str | None:
-    """Why a run that has ended must export again, if it must."""
-    if ended["status"] == "rejected":
-        return None
-    best = run.config.saved().get("export_best")
-    if best and best != ended["settings"].get("export_best"):
-        return "export_best is new, or has other settings"
-    exporter: Export | None = run.config.sections(Export).get("export")
-    if exporter:
-        return exporter.shortfall(run)
-    return None if any((run.folder / name).exists() for name in RESULTS[1:]) else "it has no adapter/ or model/"
 
 
 def _to_export_again(run: Run, ended: State, why: str) -> tuple[Checkpoint, str | None]:
@@ -520,7 +509,8 @@ class Saver:
         """Returns once the tensors are copied."""
         run, path, started = self.run, self.path(), time.perf_counter()
         with_base(run, CHECKSUM_SECONDS if run.wants_stop == "preempted" else None)
-        result = {key: value for key, value in run.result.items() if key not in ("fingerprints", "test")}
+        left_out = ("fingerprints", "test", "exporting_as")
+        result = {key: value for key, value in run.result.items() if key not in left_out}
         state = as_json(
             {
                 "format_version": FORMAT_VERSION,

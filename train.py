@@ -412,6 +412,7 @@ class Trainer:
                     return (status := ended)
                 if ended:  # it makes no step, and exports again
                     run.request_stop(ended)
+                    run.result["exporting_as"] = ended  # or a failure here would let the next start train on
                 self.load(resumed)
                 status = self.fit()
             except Preempted:
@@ -655,7 +656,9 @@ class Trainer:
                 )
         status = self.vote(may_save=False) or "finished"
         if status != "preempted":
-            for path in checkpoint.from_rank(0, self.hook("build_export", source)):
+            written = checkpoint.from_rank(0, self.hook("build_export", source))
+            run.result.pop("exporting_as", None)  # before a store publishes the result
+            for path in written:
                 self.hook("on_export", path)
         return status
 

@@ -134,6 +134,21 @@ class Export(Plugin):
             shutil.copy(code, folder)
 
 
+def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:
+    """Why a run that has ended must export again, if it must. `ended` is its result, with its settings."""
+    if ended["status"] == "rejected":
+        return None
+    if "exporting_as" in ended:
+        return "its last export was not completed"
+    best = run.config.saved().get("export_best")
+    if best and best != ended["settings"].get("export_best"):
+        return "export_best is new, or has other settings"
+    exporter: Export | None = run.config.sections(Export).get("export")
+    if exporter:
+        return exporter.shortfall(run)
+    return None if any((run.folder / name).exists() for name in EXPORTS) else "it has no adapter/ or model/"
+
+
 def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:
     steps = {record.get("metrics", {}).get("step") for record in (one, other)}
     return len(steps) == 1 and one.get("fingerprints") == other.get("fingerprints")
@@ -173,11 +188,8 @@ def describe(folder: Path, origin: Origin, encoder: Encoder, record: dict[str, A
 
     header = {"library_name": "peft" if is_adapter else "transformers"}
     header |= {"pipeline_tag": "text-classification" if classifies else "text-generation"}
-    header |= (
-        {}
-        if origin.base.folder.is_dir() or "model.name" in origin.config.as_typed
-        else {"base_model": origin.base.name}
-    )
+    if not origin.base.folder.is_dir() and "model.name" not in origin.config.as_typed:
+        header["base_model"] = origin.base.name
     parts = [
         f"---\n{yaml.safe_dump(header | {'tags': ['loratrain']})}---",
         f"# {'A LoRA adapter' if is_adapter else 'A model'} from loratrain",

@@ -295,7 +295,11 @@ def test_a_run_that_ended_early_exports_that_very_step_or_says_why_not(flags):
     )
     flags += ["--plugins", "enough.py", "--max-steps", 9, "--save-every", 1]
     shutil.rmtree(train_here(*flags) / "adapter")
+    full = "from loratrain.plugins import Plugin\nclass Full(Plugin):\n    def choose_export(self, run):\n"
+    with pytest.raises(RunError, match="disk is full"):
+        train_here(*flags, "--plugins", put("full.py", full + "        raise OSError(28, 'No space')\n"))
     run = train_here(*flags)
+    assert "exporting_as" not in result(run)
     assert (result(run)["status"], len(curve(run, "loss")), result(run)["exported_step"]) == ("approved", 2, 2)
     cut(run / "adapter/adapter_model.safetensors")
     cut(checkpoint.path_of(run, 2) / "adapter_model.safetensors")
