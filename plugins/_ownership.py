@@ -35,8 +35,8 @@ def refuse_foreign(folder: Path, names: Iterable[str] = NAMES) -> None:
     foreign = [path for path in present if not is_ours(path)]
     if _holds_a_run(folder):
         foreign = [path for path in foreign if not _may_be_damaged(path)]
-    elif is_ours(folder / "config.yaml"):  # a run's settings, copied here to be edited and given to --config
-        foreign.append(folder / "config.yaml")
+    elif (settings := folder / "config.yaml") in present and is_ours(settings):  # a copy, to be edited and used
+        foreign.append(settings)
     if foreign:
         listed = ", ".join(path.name for path in foreign)
         raise InputError(
