@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from loratrain import InputError, RunError, __version__, printable, suggestion
+from loratrain.plugins._output import relayed
 from loratrain.prepare.redaction import hidden_on_console
 
 COMMANDS = {
@@ -52,7 +53,8 @@ def main() -> None:
     words = 2 if arguments[0] == "bench" else 1
     name = " ".join(arguments[:words])
     writes_data = name in ("preview", "generate", "predict")
-    with hidden_on_console(stdout=not writes_data), one_message(closed_pipe_status=int(name != "preview")):
+    output = relayed() if name in ("launch", "sweep", "pipeline", "diloco") else contextlib.nullcontext()
+    with output, hidden_on_console(stdout=not writes_data), one_message(closed_pipe_status=int(name != "preview")):
         if name not in COMMANDS:
             raise InputError(
                 f"Unknown command {name}.{suggestion(name, COMMANDS)} The commands: {', '.join(COMMANDS)}."

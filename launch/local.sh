@@ -19,6 +19,8 @@ source "$root/launch/venv.sh"
 use_venv "$root/requirements.txt"
 
 [ "$ranks" -gt 1 ] || exec "$python" "$root/train.py" "$@"
+signals=SIGTERM,SIGINT,SIGQUIT,SIGUSR1
+[ -n "$(trap -p HUP)" ] || signals+=,SIGHUP  # not if it is ignored, as under nohup
 exec "$python" -m torch.distributed.run --nproc-per-node "$ranks" \
     --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
-    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 "$root/train.py" "$@"
+    --signals-to-handle "$signals" "$root/train.py" "$@"

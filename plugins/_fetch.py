@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from loratrain import InputError, checkpoint
-from loratrain.plugins import Run
+from loratrain.plugins import Run, _exports
 from loratrain.plugins._services import warn
 from loratrain.plugins._shelf import Damaged, Shelf
 from loratrain.plugins._uploads import Stored, stored_checkpoints
@@ -61,7 +61,9 @@ def fetch_result(shelf: Shelf, run: Run, place: str, last: Stored) -> None:
     for marker in (shelf.marker(name) for name in shelf.names() if not name.startswith("checkpoint-")):
         if (marker.get("run"), marker.get("step")) == (last.run, last.step) and not marker["name"].endswith("-merged"):
             try:
-                with whole_folder(run.folder / ("adapter" if marker["is_adapter"] else "model")) as folder:
+                with _exports.replacing(
+                    run.folder / ("adapter" if marker["is_adapter"] else "model"), run.log
+                ) as folder:
                     shelf.download(marker, folder)
                     for name in filter(marker["files"].get, BESIDE_THE_WEIGHTS):
                         (folder / name).replace(run.folder / name)

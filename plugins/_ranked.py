@@ -10,7 +10,7 @@ from typing import Literal
 from loratrain import InputError, suggestion
 from loratrain.plugins import Plugin, Run
 
-LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|rmse|mae|mse|norm|(^|_)kl$")
+LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|rmse|mae|mse|(grad|weight)_norm|(^|_)(kl|ppl|nll|wer|cer)$")
 
 
 @dataclass
@@ -19,6 +19,16 @@ class Ranked(Plugin):
     """Any name in metrics.jsonl."""
     mode: Literal["auto", "min", "max"] = "auto"
     """Which way is better. auto is min for losses, errors and perplexity, and max for the rest."""
+
+    reads_metrics = True
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.mode == "min" or (self.mode == "auto" and bool(LOWER_IS_BETTER.search(self.metric)))
+
+    def is_validated(self, run: Run) -> bool:
+        """A metric that a plugin adds to validations need not start with val_."""
+        return self.metric in run.result.get("last", {})
 
     def badness(self, metrics: dict[str, float]) -> float | None:
         """The metric, turned so that lower is better. None if these metrics are of the other kind."""
@@ -32,14 +42,15 @@ class Ranked(Plugin):
         value = metrics[self.metric]
         if value is None or not math.isfinite(value):
             return math.inf
-        return value if self.mode == "min" or (self.mode == "auto" and LOWER_IS_BETTER.search(self.metric)) else -value
+        return value if self.lower_is_better else -value
 
     def on_plan(self, run: Run) -> None:
         if self.metric.startswith("val_") and not run.dataset.val:
             raise InputError(f"{self.metric} needs validation rows. Raise --split.val, or give --data.val-path.")
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        self.badness(metrics)  # a misspelt name is found at once
+        if not self.is_validated(run):
+            self.badness(metrics)  # a misspelt name is found at once
 
     def ranking(self, run: Run) -> list[Path]:
         """The checkpoints that have the metric, the best first. Each holds its own step's metrics."""
@@ -54,7 +65,8 @@ class Ranked(Plugin):
 
     def save_if_among_best(self, run: Run, metrics: dict[str, float], count: int) -> None:
         """So that a good validation between two regular saves is not lost."""
-        badness, best = self.badness(metrics), run.state.setdefault(f"best {count} by {self.metric}", [])
+        key = f"best {count} by {self.metric}" + ("" if self.mode == "auto" else f", {self.mode}")
+        badness, best = self.badness(metrics), run.state.setdefault(key, [])
         if (
             badness is not None
             and run.step

@@ -48,6 +48,7 @@ class Tracker(Plugin):
 
     package: ClassVar[str | None] = None  # the client, which the extra of the plugin's name installs
     all_ranks = True
+    reads_metrics = True
 
     def open(self, start: Start) -> str | None:
         """Starts the tracker's run, or goes on with the one of that id. May return where to see it."""

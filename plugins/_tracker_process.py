@@ -16,7 +16,7 @@ PAUSES = (1, 2, 4, 8, 15)  # between the tries of a call. Later calls wait in li
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a scheduler may signal the whole job
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # a scheduler may signal all of a job
         signal.signal(number, lambda *_: None)
     calls_in, replies = os.fdopen(os.dup(0)), os.dup(1)
     for stream in (0, 1):  # a client may print, or ask for a login

@@ -29,6 +29,7 @@ from loratrain.launch.pipeline.worker import REPORT
 from loratrain.launch.providers import Fault, Machine, Unavailable
 from loratrain.launch.providers.local import Local
 from loratrain.plugins._notifier import EVENTS, Message, Notifier
+from loratrain.plugins._ownership import refuse_foreign
 from loratrain.plugins._services import SUCCESSES, cause, final_metrics, redacted
 from loratrain.plugins._uploads import stored_checkpoints
 from loratrain.prepare.dataset import prepare
@@ -47,6 +48,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             show_plan(manifest) if manifest.dry_run else say(f"{manifest.name}: the manifest and the data are sound.")
         )
     folder = manifest.folder()
+    refuse_foreign(folder)
     try:
         (folder / "pipeline").mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -14,6 +14,7 @@ from loratrain.config import Config, dotted, flag, parse
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
+from loratrain.plugins._ownership import refuse_foreign
 from loratrain.plugins._services import require
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.redaction import safe_settings
@@ -129,6 +130,7 @@ class Sweep:
         settings = {key: value for key, value in dotted(self.config.saved()).items() if not re.fullmatch(FREE, key)}
         now, path = safe_settings(json.loads(json.dumps(settings | self.space.content))), self.output / "sweep.json"
         if not path.exists():
+            refuse_foreign(self.output, ("report.html", "best.yaml", "ranking.txt", "ranking.json", "sweep.svg"))
             return write_json(path, {"format_version": 1, "settings": now})
         before = safe_settings(json.loads(path.read_bytes())["settings"])
         if changed := [key for key in now if before.get(key, now[key]) != now[key]]:
