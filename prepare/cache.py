@@ -5,11 +5,12 @@ import inspect
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import tokenizers
 from tqdm import tqdm
 
@@ -17,7 +18,7 @@ from loratrain import InputError
 from loratrain.prepare import storage
 from loratrain.prepare.examples import Example
 from loratrain.prepare.redaction import hidden
-from loratrain.prepare.shards import Batch, Shards, blocks, to_batch, write_shards
+from loratrain.prepare.shards import Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
 
 FORMAT_VERSION = 1
@@ -34,6 +35,17 @@ class Prepared:
     tally: Tally
     remarks: list[str]
     folder: Path | None = None
+    remake: Callable[[], Shards] | None = None
+
+    def example(self, number: int) -> Example:
+        """Damage can come after start-up, or from the disk itself, which changes no file's times."""
+        try:
+            return self.shards[number]
+        except DamagedRow:
+            if not self.remake:
+                raise
+            self.shards = self.remake()
+            return self.shards[number]
 
     def row_digests(self) -> np.ndarray:
         """Of the rows, also where they were joined into blocks."""
@@ -51,9 +63,21 @@ def cached_shards(files: list[Path], converter: Converter) -> Prepared:
         if checksums != [storage.sha256(file, root) for file in files]:
             raise InputError(f"{files[0]} or a file beside it changed while it was being read. Run the command again.")
 
-    prepared = open_prepared(folder) or open_prepared(storage.make_once(folder, fill, open_prepared))
-    assert prepared
-    return prepared
+    def made(is_sound: Callable[[Path], object]) -> Prepared:
+        prepared = open_prepared(storage.make_once(folder, fill, is_sound))
+        if prepared is None:
+            raise InputError(f"{folder} is damaged again. Check the disk, or choose another --data.cache-dir.")
+        return prepared
+
+    def remake() -> Shards:
+        again = made(_has_sound_rows)  # another rank may have made it by now
+        if again.content != first.content:
+            raise InputError(f"{folder} was damaged, and the data now gives other tokens. Run the command again.")
+        return again.shards
+
+    first = made(open_prepared)
+    first.remake = remake
+    return first
 
 
 def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
@@ -80,9 +104,28 @@ def open_prepared(folder: Path) -> Prepared | None:
         prepared = Prepared(
             Shards.mapped(folder), summary["content"], Tally(**summary["tally"]), summary["remarks"], folder
         )
+        if not storage.checksums_file(folder).exists() and not _matches_its_digests(prepared):
+            return None
         return prepared if len(prepared.shards) == summary["examples"] else None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, DamagedRow, pa.ArrowException):
         return None
+
+
+def _matches_its_digests(prepared: Prepared) -> bool:
+    """Reads every row, so it is only for a folder that has no checksums, or is known to have been damaged."""
+    shards = prepared.shards
+    for batch in shards.batches:
+        batch.validate(full=True)
+    digests = np.fromiter((digest(example.tokens) for example in shards), np.uint64)
+    return np.array_equal(digests, shards.digests()) and shards.content() == prepared.content
+
+
+def _has_sound_rows(folder: Path) -> bool:
+    prepared = open_prepared(folder)
+    try:
+        return prepared is not None and _matches_its_digests(prepared)
+    except (DamagedRow, pa.ArrowException):
+        return False
 
 
 def nothing_left(name: object, tally: Tally) -> InputError:

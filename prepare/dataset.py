@@ -34,10 +34,10 @@ class Rows:
         return len(self.numbers)
 
     def __getitem__(self, index: int) -> Example:
-        return self.source.shards[self.numbers[index]]
+        return self.source.example(self.numbers[index])
 
     def __iter__(self) -> Iterator[Example]:
-        return (self.source.shards[number] for number in self.numbers)
+        return map(self.source.example, self.numbers)
 
     def lengths(self) -> np.ndarray:
         return self.source.shards.lengths().take(self.numbers)
@@ -70,7 +70,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
         raise InputError("--split.val and --split.test together leave nothing for training. Lower them.")
     try:
         b"a".decode(data.encoding or "utf-8", "ignore")
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise InputError(f"--data.encoding {data.encoding}: no such encoding. Use a name such as cp1251.") from None
     encoder = Encoder((origin or Origin(config)).tokenizer, data)
     converter = Converter(encoder, task, None if task.joins_rows else config.split.stratify)

@@ -1,12 +1,13 @@
 """Token shards: Arrow files of one record batch each, read through a memory map without a copy.
 
-A batch has a row for each example: its tokens, their marks, a digest of the tokens, its label, its stratum, and
-as JSON whatever more it has. That last column may be absent.
+A batch has a row for each example: its tokens, their marks, a digest of the tokens, its label, its stratum,
+as JSON whatever more it has, and a checksum. The last two columns may be absent.
 """
 
 import hashlib
 import itertools
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from loratrain import InputError
 from loratrain.prepare.examples import Example
 
 SHARD_TOKENS = 2**23  # 40 MB a file, which bounds the memory that writing takes
 Batch = Any  # a pyarrow.RecordBatch
+
+
+class DamagedRow(InputError):
+    """A stored row is no longer what was written."""
+
+
+def row_checksum(tokens: np.ndarray, marks: np.ndarray, label: bytes, more: bytes) -> int:
+    checksum = 1  # not 0, which a row would match after all of it was zeroed
+    for part in (tokens.data, marks.data, label, more):
+        checksum = zlib.crc32(part, checksum)
+    return checksum
 
 
 def digest(tokens: np.ndarray) -> int:
@@ -36,18 +49,21 @@ def to_batch(examples: Sequence[Example], strata: Sequence[str] = ()) -> Batch:
         values = flat(np.concatenate([np.empty(0, dtype), *parts], dtype=dtype))
         return pa.Array.from_buffers(pa.list_(values.type), len(parts), [None, bounds(parts)], children=[values])
 
-    def strings(texts: Sequence[str]) -> Any:
-        parts = [text.encode() for text in texts]
+    def strings(parts: Sequence[bytes]) -> Any:
         return pa.Array.from_buffers(pa.string(), len(parts), [None, bounds(parts), pa.py_buffer(b"".join(parts))])
 
     tokens = [np.ascontiguousarray(example.tokens, np.int32) for example in examples]
+    marks = [np.ascontiguousarray(example.trained, np.uint8) for example in examples]  # Arrow's bits can't be mapped
+    labels = [example.label.encode() for example in examples]
+    more = [json.dumps([x.starts, x.row], default=str).encode() if x.starts or x.row else b"" for x in examples]
     columns = {
         "tokens": lists(tokens, np.int32),
-        "trained": lists([example.trained for example in examples], np.uint8),  # Arrow's bits can't be mapped
+        "trained": lists(marks, np.uint8),
         "digest": flat(np.array(list(map(digest, tokens)), np.uint64)),
-        "label": strings([example.label for example in examples]),
-        "stratum": strings(strata or [""] * len(examples)),
-        "more": strings([json.dumps([x.starts, x.row], default=str) if x.starts or x.row else "" for x in examples]),
+        "label": strings(labels),
+        "stratum": strings([stratum.encode() for stratum in strata or [""] * len(examples)]),
+        "more": strings(more),
+        "checksum": flat(np.array(list(map(row_checksum, tokens, marks, labels, more)), np.uint32)),
     }
     return pa.record_batch(columns)
 
@@ -67,7 +83,7 @@ def write_shards(folder: Path, batches: Iterable[Batch]) -> None:
 
 
 class Shards:
-    """Examples by number. Of mapped files, only the pages that are read come into memory."""
+    """Examples by number. Of mapped files, only the pages that are read come into memory, and are checked."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         self.batches, self.parts = batches, []
@@ -92,9 +108,15 @@ class Shards:
         row = int(number - self.first_rows[part])
         span = slice(bounds[row], bounds[row + 1])
         batch = self.batches[part]
-        more = batch["more"][row].as_py() if "more" in batch.schema.names else ""
+        names = batch.schema.names
+        label = _string_at(batch["label"], row)
+        more = _string_at(batch["more"], row) if "more" in names else b""
+        if "checksum" in names:
+            found = row_checksum(tokens[span], trained[span], label, more)
+            if found != batch["checksum"][row].as_py():
+                raise DamagedRow(f"Row {number:,} of the token cache is damaged. Check the disk, and start again.")
         starts, columns = json.loads(more) if more else ((), None)
-        return Example(tokens[span], trained[span], batch["label"][row].as_py(), tuple(starts), columns)
+        return Example(tokens[span], trained[span], label.decode(), tuple(starts), columns)
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -124,6 +146,13 @@ class Shards:
             running.update("".join(f"{label}\n" for label in batch["label"].to_pylist()).encode())
             running.update("".join(batch["more"].to_pylist() if "more" in batch.schema.names else ()).encode())
         return running.hexdigest()[:32]
+
+
+def _string_at(column: Any, row: int) -> bytes:
+    """Unlike Arrow's own look-up, it stays inside the buffer whatever the offsets say."""
+    _, offsets, content = column.buffers()
+    start, end = np.frombuffer(offsets, np.int32, 2, 4 * row)
+    return bytes(memoryview(content)[start:end])
 
 
 def blocks(tokens: np.ndarray, length: int) -> tuple[list[Example], np.ndarray]:

@@ -1,18 +1,39 @@
 """Files and folders that appear whole or not at all: in the cache, however many processes want them, and elsewhere."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError, user_path
+from loratrain import InputError, RunError, user_path
 from loratrain.prepare.flags import Data
+
+WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def naming_the_path() -> Iterator[None]:
+    """Any path that a user gives can be refused by the system, wherever it is first used."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise RunError(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room.") from error
+        if error.filename and error.errno in (*WRONG_PATH, *NOT_ALLOWED):
+            remedy = "Check its permissions" if error.errno in NOT_ALLOWED else "Check the path"
+            raise InputError(f"Cannot use {error.filename}: {error.strerror}. {remedy}.") from error
+        raise
 
 
 def cache_root(data: Data) -> Path:
@@ -25,15 +46,20 @@ def key(*parts: object) -> str:
 
 
 def make_once(folder: Path, fill: Callable[[Path], None], is_sound: Callable[[Path], object] = Path.is_dir) -> Path:
-    """Ranks and runs that share a disk take turns on a lock: the first fills the folder, the others find it done."""
-    if is_sound(folder):
+    """Ranks and runs that share a disk take turns on a lock: the first fills the folder, the others find it done.
+
+    Its files' checksums are kept beside it, and a folder that no longer matches them is made again.
+    """
+    if _is_intact(folder) and is_sound(folder):
         return folder
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not is_sound(folder):
+            if not (_is_intact(folder) and is_sound(folder)):
+                if folder.exists():
+                    print(f"notice: the cached {folder} is damaged, and is made again.", file=sys.stderr)
                 for stale in (partial, folder):
                     shutil.rmtree(stale, ignore_errors=True)
                 partial.mkdir()
@@ -41,14 +67,37 @@ def make_once(folder: Path, fill: Callable[[Path], None], is_sound: Callable[[Pa
                     fill(partial)
                     for path in partial.rglob("*"):
                         flush(path)
+                    write_text(checksums_file(folder), json.dumps(_checksums(partial)))
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
+                _is_intact(folder)  # notes its large files' checksums, so that the next start need not read them
     except OSError as error:
         raise InputError(
             f"Cannot write to the cache {folder.parent}: {error.strerror}. Free it, or choose another --data.cache-dir."
         ) from None
     return folder
+
+
+def checksums_file(folder: Path) -> Path:
+    """Of a folder from `make_once`. Version 0.1.0 wrote none."""
+    return folder.with_suffix(".sha256")
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): sha256(path) for path in files}
+
+
+def _is_intact(folder: Path) -> bool:
+    """Quick for a large folder, whose files are read only if they were written to since the last look."""
+    try:
+        checksums = json.loads(checksums_file(folder).read_bytes())
+        return all(sha256(folder / name, folder.parent) == checksum for name, checksum in checksums.items())
+    except FileNotFoundError:
+        return True
+    except (InputError, OSError, ValueError, AttributeError):
+        return False
 
 
 def flush(path: Path) -> None:
@@ -70,8 +119,8 @@ def sha256(path: Path, root: Path | None = None) -> str:
     try:
         known = identity(path)
         note = root and root / "checksums" / key(str(path.resolve()), known)
-        if note and note.exists() and len(digest := note.read_text()) == 64:
-            return digest
+        if note and note.exists() and re.fullmatch(rb"[0-9a-f]{64}", noted := note.read_bytes()):
+            return noted.decode()
         settled = time.time_ns() - known[-1] > 2e9  # or a second write might come within the clock's same tick
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
