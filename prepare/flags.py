@@ -87,6 +87,10 @@ class Data:
     """The decimal mark in numeric labels. With point, they stay as typed."""
     cache_dir: str | None = None
     """Where token shards and downloads are kept. Default: $LORATRAIN_CACHE, or ~/.cache/loratrain."""
+    header: bool = True
+    """A table's first row names its columns. With --data.no-header, they are named by number: 1, 2, 3."""
+    quote: str = '"'
+    """The character around a table's cells that hold the delimiter or a line break."""
 
 
 @dataclass

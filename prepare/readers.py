@@ -67,6 +67,7 @@ class Reader:
     ) -> None:
         self.file, self.data, self.custom, self.part = file, data, custom, part
         self.known_columns, self.joined = known_columns, joined
+        self.keeps_blank_rows = False  # of tables and of text by line, for output that must line up with the file
         self.remarks: list[str] = []  # about the file as a whole
         self.divisible = False  # known, like the size, once reading has begun
         self.size = self.position = 0  # in bytes, as stored
@@ -116,15 +117,26 @@ class Reader:
         elif self.part[0] > 0:
             return
         elif kind == "table":
-            unquoted = self.data.file_type == "unquoted_tsv"
-            form = tables.find_form(opening, self.known_columns, unquoted)
-            if form.title_lines:
-                self.remarks.append(f"has {form.title_lines} line(s) above its header, which were not read")
-            if form.options["quoting"] and not unquoted:
-                self.remarks.append("has quotes that don't pair up, so all its quotes were read as text")
-            yield from tables.read(lines(texts, self.file), form, self.file, self.data.file_type == "csv")
+            yield from self._table(opening, texts)
+        elif kind == "lines":
+            yield from text_files.text_lines(texts, self.file, self.keeps_blank_rows)
         else:
             yield from text_files.READERS[kind](texts, self.file)
+
+    def _form(self, opening: str) -> tables.Form:
+        unquoted = self.data.file_type == "unquoted_tsv"
+        return tables.find_form(opening, self.known_columns, unquoted, self.data.quote, self.data.header)
+
+    def _table(self, opening: str, texts: Iterable[str]) -> Iterator[Entry]:
+        form = self._form(opening)
+        if form.title_lines:
+            self.remarks.append(f"has {form.title_lines} line(s) above its header, which were not read")
+        if form.options["quoting"] and self.data.file_type != "unquoted_tsv":
+            self.remarks.append("has quotes that don't pair up, so all its quotes were read as text")
+        self.remarks += form.remarks
+        is_surely_quoted = self.data.file_type == "csv"
+        rows = lines(texts, self.file)
+        return tables.read(rows, form, self.file, is_surely_quoted, self.keeps_blank_rows, self.remarks.append)
 
     def _kind(self, opening: str) -> str:
         wanted, named, start = self.data.file_type, suffix(self.file.name), opening.lstrip("\ufeff \t\n")
@@ -133,19 +145,27 @@ class Reader:
         must_be_json = wanted == "json" or named in JSON_SUFFIXES
         if re.match(r"\[\s*[{\]]", start) or (must_be_json and start.startswith("[")):
             return "jsonl" if re.match(r'\[ *\{ *"(role|from)".*\} *\] *(\n|\Z)', start) else "json"  # a chat a line
+        if must_be_json and re.match(r"(```|//|/\*|#).*\n\s*(\[|\{ *\n)", start):
+            return "json"  # whose reader stops at this first line, and says why
         if re.match(r'\{\s*["}]', start):
             return "json" if _spans_lines(start) else "jsonl"
-        if wanted == "json" or not start:
+        if wanted == "json" or (not start and not self.keeps_blank_rows):
             return "jsonl"
-        if named in TABLE_SUFFIXES or tables.find_form(opening, self.known_columns).is_certain(named):
+        if named in TABLE_SUFFIXES or (self.data.header and self._form(opening).is_certain(named)):
             return "table"
         if named in ARROW_SUFFIXES:
             raise InputError(f"{self.file} is damaged: it does not begin as a {named} file does. Fetch it again.")
+        if not self.data.header and not must_be_json:
+            return "table"
         return "jsonl" if must_be_json else "document" if self.joined else "lines"
 
     def _arrow(self, head: bytes, file: IO[bytes], compressed: bool) -> Iterator[Entry]:
         self.divisible = head.startswith(b"PAR1") and not compressed
         if not self.divisible and self.part[0] > 0:
+            return
+        if not compressed and not self.divisible and isinstance(self.file, Path):
+            with pa.memory_map(str(self.file)) as mapped:  # or each of its batches, however large, would be copied
+                yield from arrow_files.read(mapped, (0, 1), self.file)
             return
         if not compressed:
             yield from arrow_files.read(file, self.part if self.divisible else (0, 1), self.file)

@@ -8,7 +8,7 @@ from typing import Any
 
 from loratrain import InputError
 from loratrain.prepare.encoding import MAX_ROW_CHARACTERS, lines, too_large
-from loratrain.prepare.values import JSON, Entry, Piece, too_deep
+from loratrain.prepare.values import JSON, Entry, Piece, json_problem, too_deep
 
 PIECE_CHARACTERS = 2**14
 WRAPPER_KEYS = ("data", "rows", "examples", "records", "items", "train")
@@ -27,8 +27,8 @@ def json_lines(texts: Iterable[str], name: object, after: str = "") -> Iterator[
                 JSON.decode(text)
             except json.JSONDecodeError as error:  # never a row to skip: the rest of the file may be missing
                 raise InputError(
-                    f"{name}, line {number}{after}: not valid JSON ({error.msg}), and the file ends there, so it may "
-                    "be cut short. Fetch it again, or remove that line."
+                    f"{name}, line {number}{after}: not valid JSON ({json_problem(error)}), and the file ends there, "
+                    "so it may be cut short. Fetch it again, or remove that line."
                 ) from None
             except (ValueError, RecursionError):
                 pass  # the worker says why
@@ -83,7 +83,7 @@ class _Scanner:
                     raise too_large(f"{self.name}, line {self.line}") from None
                 at_the_end = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not (at_the_end and self.read_more()):
-                    raise self.broken(error.msg, line) from None
+                    raise self.broken(json_problem(error), line) from None
             except RecursionError:
                 raise InputError(f"{self.name}, line {self.line}: {too_deep()}") from None
             except ValueError:
@@ -119,9 +119,9 @@ def json_values(texts: Iterable[str], name: object) -> Iterator[Entry]:
                 raise scanner.broken("a comma is missing" if scanner.peek() else "the array never ends", scanner.line)
 
 
-def text_lines(texts: Iterable[str], name: object) -> Iterator[Entry]:
+def text_lines(texts: Iterable[str], name: object, keep_blank: bool = False) -> Iterator[Entry]:
     for number, line in enumerate(lines(texts, name), start=1):
-        if line.strip():
+        if keep_blank or line.strip():
             yield f"line {number}", {"text": line.removesuffix("\n")}
 
 

@@ -16,6 +16,7 @@ Row = dict[str, Any]
 Raw = Row | str | InputError
 Entry = tuple[str, Raw]  # with its place in the file, such as "line 3"
 MAX_DEPTH = 100
+FENCE = "```"
 
 
 class Number(float):
@@ -25,7 +26,13 @@ class Number(float):
         self.spelling = spelling
 
 
-class SemicolonRow(dict[str, Any]):
+class TableRow(dict[str, Any]):
+    """From CSV or TSV."""
+
+    advice = ""  # how else its table might be read, for the message if the row is refused
+
+
+class SemicolonRow(TableRow):
     """From a table with semicolons between its cells, where a comma in a number is the decimal mark."""
 
 
@@ -55,9 +62,25 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "a huge number"
+        problem = "a huge number"
+        if isinstance(error, json.JSONDecodeError):
+            problem = f"{json_problem(error)}, column {error.colno}"
         raise InputError(f"not valid JSON ({problem}). Mend it there.") from None
     return value
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    """The parser says what it expected. For the usual slips, this says what it found."""
+    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
+    if found == FENCE:
+        return "a Markdown fence"
+    if found.startswith(("//", "/*", "#")):
+        return "a comment, which JSON does not have"
+    if found.startswith("'"):
+        return "single quotes, where JSON needs double ones"
+    if before.endswith(",") and found.startswith(("}", "]")):
+        return "a comma before a closing bracket"
+    return error.msg
 
 
 def to_row(raw: Raw) -> Row:
@@ -69,6 +92,11 @@ def to_row(raw: Raw) -> Row:
     if not isinstance(row, dict):
         raise InputError('the row is not a JSON object. Write each row like {"text": "..."}.')
     return row
+
+
+def problem_with(raw: Raw, error: Exception) -> str:
+    """Why a row is refused."""
+    return f"{error}{raw.advice}" if isinstance(raw, TableRow) else str(error)
 
 
 def too_deep() -> InputError:

@@ -20,7 +20,7 @@ from loratrain.prepare.layouts import Columns, known_columns
 from loratrain.prepare.readers import File, Reader
 from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Batch, digest, to_batch
-from loratrain.prepare.values import Entry, Row, to_row
+from loratrain.prepare.values import Entry, Row, problem_with, to_row
 
 WINDOW_ROWS, WINDOW_CHARACTERS = 1000, 2**21
 WORTH_WORKERS = 2**19  # characters
@@ -103,11 +103,11 @@ class Converter:
             except Dropped as reason:
                 notes[f"dropped: {reason}"] += 1
             except (InputError, UnicodeError) as error:
+                problem = f"{window.file}, {place}: {problem_with(raw, error)}"
                 if not self.data.skip_bad_rows:
-                    skip = "To leave such rows out, add --data.skip-bad-rows."
-                    raise InputError(f"{window.file}, {place}: {error} {skip}") from None
+                    raise InputError(f"{problem} To leave such rows out, add --data.skip-bad-rows.") from None
                 notes[BAD_ROW] += 1
-                bad_rows.append(hidden(f"{window.file}, {place}: {error}"))
+                bad_rows.append(hidden(problem))
             else:
                 examples.append(example)
                 strata.append(stratum)
