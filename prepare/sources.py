@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+import urllib.parse
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from loratrain import InputError, suggestion, user_path
 from loratrain.prepare import hub_data, storage
 from loratrain.prepare.encoding import read_json, read_yaml
 from loratrain.prepare.flags import Data
+from loratrain.prepare.outputs import output_test
 from loratrain.prepare.readers import SUFFIXES, File, suffix
 from loratrain.prepare.remote import Remote, RemoteBytes
 
@@ -37,7 +39,8 @@ class Sources:
 
     def _find(self, name: str) -> Sequence[File]:
         if re.match(r"https?://", name):
-            return [Remote(name) if self.stream else self._download(Remote(name))]
+            remote_file = self._remote(name)
+            return [remote_file if self.stream else self._download(remote_file)]
         if local := self._local(name):
             return local
         catalogue = self._catalogue()
@@ -53,6 +56,13 @@ class Sources:
             f"{self.flag} {name}: no such file.{hint} Check the path; relative ones start from {Path.cwd()}."
         )
 
+    def _remote(self, url: str) -> Remote:
+        try:
+            urllib.parse.urlsplit(url)
+        except ValueError:  # not quoted: in a URL that can't be taken apart, a secret can't be found
+            raise InputError(f"{self.flag}: a URL's host is not valid. Check what follows its ://.") from None
+        return Remote(url)
+
     def _local(self, name: str) -> list[Path]:
         path = user_path(name)
         if os.path.isdir(path):  # noqa: PTH112  unlike pathlib, it takes a name that is too long for a path
@@ -61,22 +71,48 @@ class Sources:
             raise InputError(f"{self.flag} {name} is a pipe or a device, which can't be read twice. Save it to a file.")
         if os.path.exists(path):  # noqa: PTH110
             return [path]
-        found = [
-            item
-            for item in sorted(map(Path, glob.glob(str(path), recursive=True)))
-            if not hub_data.NOT_DATA.search(item.name)
-        ]
-        folders = [] if "**" in name else [item for item in found if item.is_dir()]  # with **, their files match too
-        return [item for item in found if item.is_file()] + [file for item in folders for file in self._folder(item)]
+        return self._matches(path)
+
+    def _matches(self, pattern: Path) -> list[Path]:
+        """Brackets are part of a name where a folder has that name, or where they would match nothing."""
+        top = next((folder for folder in pattern.parents if os.path.isdir(folder)), pattern)  # noqa: PTH112
+        rest = str(pattern.relative_to(top))
+        names = glob.glob(rest, root_dir=top, recursive=True)
+        names = names or glob.glob(rest.replace("[", "[[]"), root_dir=top, recursive=True)
+        found = sorted(top / name for name in names if not hub_data.NOT_DATA.search(Path(name).name))
+        if "**" in rest:  # the files in a folder match too
+            found = [item for item in found if item.is_file()]
+        kept = self._without_outputs(found, top, pattern)
+        files = [item for item in kept if item.is_file()]
+        for folder in kept:
+            if folder.is_dir():
+                files += self._folder(folder)
+        if found and not files:
+            raise InputError(f"{self.flag} {pattern} matches no data, only what runs wrote. Name each file to read it.")
+        return files
+
+    def _without_outputs(self, files: list[Path], top: Path, named: Path) -> list[Path]:
+        is_output = output_test(top, self.root)
+        outputs = {file for file in files if is_output(file)}
+        if outputs:
+            shown = _some([str(file.relative_to(top)) for file in outputs])
+            self.remarks.append(f"{self.flag} {named} leaves out {shown}, as part of a run, a model or the cache.")
+        return [file for file in files if file not in outputs]
 
     def _folder(self, folder: Path) -> list[Path]:
         if (folder / "dataset_dict.json").exists():  # this and the next are what save_to_disk writes
-            splits = read_json(folder / "dataset_dict.json").get("splits", [])
+            splits = read_json(folder / "dataset_dict.json").get("splits")
+            if not isinstance(splits, list) or not all(isinstance(split, str) for split in splits):
+                raise InputError(f"{folder / 'dataset_dict.json'} lists no splits. Save the data set again.")
             return self._folder(folder / hub_data.choose(self.split, splits, "split", f"{self.flag} {folder}"))
         if (folder / "state.json").exists() and (listed := read_json(folder / "state.json").get("_data_files")):
-            return [folder / entry["filename"] for entry in listed]
+            try:
+                return [folder / entry["filename"] for entry in listed]
+            except (TypeError, KeyError):
+                raise InputError(f"{folder / 'state.json'} lists no files. Save the data set again.") from None
         below = glob.glob("**", root_dir=folder, recursive=True)  # unlike rglob, it follows links
-        present = hub_data.data_files([name for name in below if (folder / name).is_file()], any_suffix=True)
+        files = self._without_outputs([folder / name for name in below if (folder / name).is_file()], folder, folder)
+        present = hub_data.data_files([str(file.relative_to(folder)) for file in files], any_suffix=True)
         names = hub_data.data_files(present, any_suffix=bool(self.data.reader))
         if not names:
             raise InputError(
@@ -86,8 +122,7 @@ class Sources:
         kept = hub_data.of_split(names, self.split, f"{self.flag} {folder}", local=True)
         for others, kind in (({*names} - {*kept}, f"the {self.split} split"), ({*present} - {*names}, "data files")):
             if others:
-                shown = ", ".join(sorted(others)[:3]) + f" and {len(others) - 3:,} more" * (len(others) > 3)
-                self.remarks.append(f"{self.flag} {folder} leaves out {shown}, as not named like {kind}.")
+                self.remarks.append(f"{self.flag} {folder} leaves out {_some(others)}, as not named like {kind}.")
         return [folder / name for name in kept]
 
     def _download(self, remote: Remote, checksum: str | None = None) -> Path:
@@ -120,7 +155,7 @@ class Sources:
                 )
             location, checksum = str(item.get("location") or ""), item.get("sha256")
             if re.match(r"https?://", location):
-                found = [self._download(Remote(location), checksum)]
+                found = [self._download(self._remote(location), checksum)]
             elif location:
                 found = [user_path(self.data.catalogue or "").parent / user_path(location)]
             else:
@@ -161,3 +196,8 @@ class Sources:
                 f"{name} has the sha256 {found}, but {self.data.catalogue} gives {checksum}. "
                 "Restore the data, or correct the catalogue."
             )
+
+
+def _some(names: Collection[str]) -> str:
+    first = ", ".join(sorted(names)[:3])
+    return f"{first} and {len(names) - 3:,} more" if len(names) > 3 else first

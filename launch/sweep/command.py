@@ -14,9 +14,10 @@ from loratrain.config import Config, dotted, flag, parse
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
-from loratrain.plugins._ownership import refuse_foreign
 from loratrain.plugins._services import require
 from loratrain.prepare.dataset import prepare
+from loratrain.prepare.encoding import read_json
+from loratrain.prepare.outputs import IN_A_SWEEP, is_sweep
 from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import key, write_json
 
@@ -67,6 +68,7 @@ class Sweep:
         if options.trial is not None and not 0 <= options.trial < self.count:
             raise InputError(f"--trial {options.trial}: this sweep has trials 0 to {self.count - 1}.")
         self.trials: dict[int, Trial] = {}
+        self.data: dict[str, str] = {}  # its fingerprint, where all trials have the same rows
 
     def __call__(self) -> None:
         if self.options.list:
@@ -109,6 +111,7 @@ class Sweep:
         if not any(re.match(r"task|model\.|scratch\.|split\.|data\.", key) for key in varied):
             dataset = prepare(self.config)
             print("\n".join(dataset.report))
+            self.data = {"content of the data": dataset.fingerprint()}
             for part, rows in (("val", dataset.val), ("test", dataset.test)):
                 if space.metric.removeprefix("best_").startswith(f"{part}_") and not rows:
                     raise InputError(f"{space.metric} needs rows to be scored on. Raise {flag(f'split.{part}')}.")
@@ -126,13 +129,19 @@ class Sweep:
             yield
 
     def claim(self) -> None:
-        """Refuses to rank trials beside those of another sweep."""
+        """Refuses to rank trials beside those of another sweep, and to write over files that are not a sweep's."""
         settings = {key: value for key, value in dotted(self.config.saved()).items() if not re.fullmatch(FREE, key)}
-        now, path = safe_settings(json.loads(json.dumps(settings | self.space.content))), self.output / "sweep.json"
-        if not path.exists():
-            refuse_foreign(self.output, ("report.html", "best.yaml", "ranking.txt", "ranking.json", "sweep.svg"))
+        now = safe_settings(json.loads(json.dumps(settings | self.space.content | self.data)))
+        path = self.output / "sweep.json"
+        if not is_sweep(self.output):
+            taken = sorted(item.name for item in self.output.iterdir() if IN_A_SWEEP.fullmatch(item.name))
+            if taken:
+                raise InputError(
+                    f"{self.output} holds no sweep, and one would write over its {', '.join(taken[:3])}. "
+                    "Choose another --output-dir."
+                )
             return write_json(path, {"format_version": 1, "settings": now})
-        before = safe_settings(json.loads(path.read_bytes())["settings"])
+        before = safe_settings(read_json(path)["settings"])
         if changed := [key for key in now if before.get(key, now[key]) != now[key]]:
             raise InputError(
                 f"{self.output} holds a sweep with another {', '.join(changed)}. Change that back, or choose another "

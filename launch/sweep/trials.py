@@ -80,7 +80,14 @@ def shown(value: Any) -> str:
 
 
 def read_all(output: Path) -> dict[int, Trial]:
-    trials = (Trial(**json.loads(path.read_bytes())) for path in output.glob("trial-*.json"))
+    trials = []
+    for path in output.glob("trial-*.json"):
+        if not path.stem.removeprefix("trial-").isdigit():
+            continue
+        try:
+            trials.append(Trial(**json.loads(path.read_bytes())))
+        except (OSError, ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Remove it and its folder, and that trial runs again.") from None
     return {trial.number: trial for trial in sorted(trials, key=lambda trial: trial.number)}
 
 

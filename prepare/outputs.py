@@ -1,0 +1,80 @@
+"""Tells what runs, sweeps, stores and the cache wrote from the user's data, where a folder or a glob holds both."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+# A run or a sweep may share its folder with the user's files, so there only these names are ours.
+IN_A_RUN = re.compile(
+    r"config\.yaml|metrics\.jsonl|result\.json|report\.html|reference-\w+\.bin|(earlier|rejected)-\d+"
+    r"|checkpoints|adapter|model|profile|pipeline|tensorboard|wandb"
+)
+IN_A_SWEEP = re.compile(r"sweep\.(json|svg)|ranking\.(json|txt)|best\.yaml|report\.html|trial-\d+(\.json|\.log)?")
+# A folder with one of these is all an adapter, a checkpoint or an item in a store.
+MARKERS = ("adapter_config.json", "checkpoint.json", "loratrain.json", "loratrain-claim.json")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+
+
+def output_test(top: Path, cache: Path) -> Callable[[Path], bool]:
+    """Returns a function that says whether a path below `top` is some run's output. It looks at each folder once."""
+    cache = cache.resolve()
+
+    @functools.cache
+    def own_names(folder: Path) -> re.Pattern[str] | None:
+        if is_sweep(folder):
+            return IN_A_SWEEP
+        return IN_A_RUN if _is_run(folder) else None
+
+    @functools.cache
+    def is_output_folder(folder: Path) -> bool:
+        if folder == top or folder == folder.parent:
+            return False
+        return is_named_by_us(folder) or folder.resolve() == cache or _is_all_ours(folder)
+
+    def is_named_by_us(path: Path) -> bool:
+        names = own_names(path.parent)
+        return bool(names and names.fullmatch(path.name)) or is_output_folder(path.parent)
+
+    def is_output(path: Path) -> bool:
+        if not path.is_dir():
+            return is_named_by_us(path)
+        if is_output_folder(path):
+            return True
+        inside = list(path.glob("[!.]*"))  # as in runs/, which holds nothing else
+        return bool(inside) and all(map(is_output, inside))
+
+    return is_output
+
+
+def is_sweep(folder: Path) -> bool:
+    return re.match(rb'\{\s*"format_version": \d+,\s*"settings": \{', _opening(folder / "sweep.json")) is not None
+
+
+def _is_run(folder: Path) -> bool:
+    """A run saves every setting, and a pipeline has its state there before its run begins."""
+    keys = set(re.findall(rb"(?m)^(\w+):", _opening(folder / "config.yaml")))
+    has_settings = {b"backend", b"task", b"micro_tokens", b"eval_every", b"log_every", b"fresh"} <= keys
+    return has_settings or _has(folder, "pipeline/controller.lock")
+
+
+def _is_all_ours(folder: Path) -> bool:
+    is_model = _has(folder, "config.json") and _has(folder, *WEIGHTS)
+    is_cached = re.fullmatch(r"[0-9a-f]{32}(\.partial)?", folder.name) and _has(folder.parent, f"{folder.stem}.lock")
+    is_default_run = folder.parent.name == "runs" and _is_run(folder)  # with whatever its plugins wrote
+    return bool(_has(folder, *MARKERS) or is_model or is_cached or is_default_run)
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return any(os.path.isfile(folder / name) for name in names)  # noqa: PTH113  pathlib raises if it may not look
+
+
+def _opening(path: Path) -> bytes:
+    if not _has(path.parent, path.name):
+        return b""
+    try:
+        with path.open("rb") as file:
+            return file.read(2**16)
+    except OSError:
+        return b""
