@@ -5,18 +5,22 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
 
-from loratrain import InputError, RunError, train
-from loratrain.config import Config
+from loratrain import InputError, RunError, train, user_path
+from loratrain.config import Config, dotted, flag
 from loratrain.launch import trained
 from loratrain.plugins._loading import load
-from loratrain.prepare.dataset import prepare
-from loratrain.prepare.origin import Origin
+from loratrain.prepare.dataset import Dataset, prepare
+from loratrain.prepare.origin import RECORD, Origin
 from loratrain.prepare.storage import as_json
+
+# A result brings its tokenizer and its template along, and the others change no row.
+BESIDE_THE_SPLIT = ("data.tokenizer", "data.chat_template", "data.cache_dir", "data.skip_bad_rows")
 
 
 @dataclass
@@ -31,6 +35,34 @@ def main(argv: Sequence[str], prog: str) -> None:
     metrics = score(argv, prog)
     if torch.distributed.get_rank() == 0:
         print(json.dumps(metrics))
+
+
+def check_split(config: EvalConfig, origin: Origin, dataset: Dataset, is_a_run: bool) -> None:
+    """The split is drawn again here, and holds out the same rows only from the same data and settings."""
+    source = origin.adapter or origin.base
+    record = source.json(RECORD) or source.json("checkpoint.json")
+    if record.get("fingerprints", {}).get("data") in (None, dataset.fingerprint()):
+        return
+    before, now = dotted(record.get("settings", {})), dotted(config.saved())
+    changed = [
+        key
+        for key in now
+        if key.startswith(("data.", "split.", "seed")) and key not in BESIDE_THE_SPLIT
+        if before.get(key, now[key]) != now[key]
+    ]
+    names_before, names_now = ({Path(path).name for path in side.get("data.path", ())} for side in (before, now))
+    has_own_file = f"data.{config.only}_path" in changed and now[f"data.{config.only}_path"]
+    if has_own_file or (not is_a_run and names_before.isdisjoint(names_now)):
+        dataset.report.append("notice: these are not the rows that training held out. It may have seen some of them.")
+        return
+    causes = [f"{flag(key)} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}" for key in changed]
+    paths = [path for key in ("path", "val_path", "test_path") for path in now[f"data.{key}"]]
+    edited = f"the content of {', '.join(paths) or 'the data'} has changed since training, or how it is read has"
+    raise InputError(
+        f"--only {config.only} can't find the rows that training held out: {'; '.join(causes) or edited}. A new "
+        "split could score rows that were trained on. Change that back, or score a file of unseen rows with "
+        "--data.path and without --only."
+    )
 
 
 @torch.no_grad()
@@ -48,8 +80,11 @@ def score(argv: Sequence[str], prog: str) -> Any:
         config.split.val = config.split.test = 0
         config.data.val_path = config.data.test_path = ()
         config.split.stratify, config.data.stream = None, False
+    is_a_run = bool(config.model.adapter) and trained.is_run(user_path(config.model.adapter or ""))
     run, task = trained.start(config), config.objective
     dataset = run.dataset = prepare(config, run.origin)
+    if config.only != "all":
+        check_split(config, run.origin, dataset, is_a_run)
     if not (rows := dataset.train if config.only == "all" else getattr(dataset, config.only)):
         raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
     if run.rank == 0:

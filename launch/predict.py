@@ -19,9 +19,11 @@ from loratrain.plugins import Run
 from loratrain.plugins._loading import load, scores
 from loratrain.plugins.tasks._labelled import check_kind, encoder_for, read
 from loratrain.prepare.examples import Dropped, Example
+from loratrain.prepare.flags import Data
+from loratrain.prepare.layouts import MESSAGES, PROMPTS
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.storage import as_json, whole_file
-from loratrain.prepare.values import Row, as_text, to_row
+from loratrain.prepare.values import Row, as_text, plain_name, problem_with, to_row
 from loratrain.prepare.windows import Converter
 
 ROWS_AT_A_TIME = 256
@@ -41,25 +43,32 @@ class Predictor:
         if not run.origin.head:
             raise InputError("This model has no head to predict with. For text, use loratrain generate.")
         self.head, self.labels, self.encoder = run.origin.head, run.origin.head.labels, encoder_for(run)
-        self.files = Sources(data, "--data.path", data.split).find(data.path)
+        sources = Sources(data, "--data.path", data.split)
+        self.files = sources.find(data.path)
+        self.remarks = dict.fromkeys(sources.remarks)  # in order, and each once
 
     def rows(self) -> Iterator[tuple[Row, Example | None]]:
         """Every row stays, in its place: one with no text gets no prediction."""
         converter = Converter(self.encoder, self.run.config.objective, joined=False)
         for file in self.files:
-            for place, raw in converter.read(file):
+            reader = converter.read(file)
+            reader.keeps_blank_rows = True
+            for place, raw in reader:
                 row, example = {}, None
                 try:
                     row = to_row(raw)
+                    if is_blank(row, self.run.config.data):
+                        raise Dropped("the text is empty")
                     example = read(row, self.encoder, needs_label=False)
                 except Dropped as reason:
                     self.encoder.notes[f"no prediction: {reason}"] += 1
-                except InputError as error:
+                except (InputError, UnicodeError) as error:
                     if not self.run.config.data.skip_bad_rows:
                         remedy = "To give such rows no prediction, add --data.skip-bad-rows."
-                        raise InputError(f"{file}, {place}: {error} {remedy}") from None
+                        raise InputError(f"{file}, {place}: {problem_with(raw, error)} {remedy}") from None
                     self.encoder.notes["no prediction: a bad row"] += 1
                 yield row, example
+            self.remarks |= dict.fromkeys(f"{file.name} {remark}." for remark in reader.remarks)
 
     def predictions(self, names: list[str], count: int) -> Iterator[Row]:
         rows = iter(tqdm(self.rows(), total=count, unit=" rows", delay=2, leave=False, disable=None))
@@ -74,6 +83,14 @@ class Predictor:
                 elif example:
                     found = [float(next(outputs))]
                 yield row | dict(zip(names, found, strict=True))
+
+
+def is_blank(row: Row, data: Data) -> bool:
+    """Whether all of it is empty or null, or else all the columns that could hold its text."""
+    usual = {*PROMPTS, *MESSAGES} if not data.columns.input else {plain_name(data.columns.input)}
+    names = [] if data.template else [name for name in row if plain_name(name) in usual]
+    values = [row[name] for name in names or row]
+    return all(value is None or value == [] or (isinstance(value, str) and not value.strip()) for value in values)
 
 
 def cell(value: Any) -> str:
@@ -106,10 +123,14 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     columns: dict[str, None] = {}
     count = 0
-    for row, _ in predictor.rows():  # a bad row is found before the weights load
+    has_text = False
+    for row, example in predictor.rows():  # a bad row is found before the weights load
         columns, count = columns | dict.fromkeys(row), count + 1
-    check_kind(predictor.head, predictor.encoder.notes)
+        has_text = has_text or example is not None
+    if has_text:
+        check_kind(predictor.head, predictor.encoder.notes)
     notes = "".join(f"\n  {number:,} {note}" for note, number in predictor.encoder.notes.items())
+    notes += "".join(f"\n  {remark}" for remark in predictor.remarks)
     print(printable(f"{count:,} rows.{notes}"), file=sys.stderr)
     names = ["prediction", "confidence"][: len(predictor.labels)]
     while any(name in columns for name in names):
