@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from loratrain import InputError, RunError, __version__, printable, suggestion
 from loratrain.plugins._output import relayed
 from loratrain.prepare.redaction import hidden_on_console
+from loratrain.prepare.storage import naming_the_path
 
 COMMANDS = {
     "train": ("loratrain.train", "fine-tune a model; the same as train.py"),
@@ -65,9 +66,11 @@ def main() -> None:
 @contextlib.contextmanager
 def one_message(closed_pipe_status: int = 1) -> Iterator[None]:
     try:
-        yield
-        sys.stdout.flush()
+        with naming_the_path():
+            yield
+            sys.stdout.flush()
     except RunError as error:
+        _drop_unwritable_output()
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
@@ -75,3 +78,11 @@ def one_message(closed_pipe_status: int = 1) -> Iterator[None]:
     except BrokenPipeError:  # as in `loratrain preview --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(closed_pipe_status)
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try it again as it exits, and add a complaint and a status of its own."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

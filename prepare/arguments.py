@@ -28,6 +28,7 @@ def split_arguments(
     words: dict[str, Any] = {}
     key, wants_value = None, False  # the flag that the next plain argument belongs to
     for argument in argv:
+        _check_encoding("An argument", argument)
         word = re.fullmatch(r"(--)?([A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL)
         if word and key == PAIRS and "." not in word[2] and key_of(word[2]) not in (*settings, *ADDING):
             wants_value = True
@@ -117,7 +118,17 @@ def _expand(key: str, text: str) -> str:
             raise InputError(f"{key} reads ${{{name}}}, which is not set. Export it, or put it in .env.")
         return os.environb.get(name.encode(), b"").decode(errors="surrogateescape") or fallback or ""
 
-    return VARIABLE.sub(replace, text)
+    expanded = VARIABLE.sub(replace, text)
+    _check_encoding(key, expanded)
+    return expanded
+
+
+def _check_encoding(what: str, text: str) -> None:
+    """Such bytes could be neither tokenised nor saved with the run."""
+    try:
+        text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise InputError(f"{what} is not UTF-8. Set the terminal to UTF-8; if it names a file, rename that.") from None
 
 
 def _listed(text: str) -> list[str]:

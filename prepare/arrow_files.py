@@ -1,6 +1,7 @@
 """Rows from Parquet and Arrow files, a batch at a time."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -11,7 +12,8 @@ from loratrain.prepare.values import Entry, Number, plain_value
 
 STREAM_START, STREAM_END = b"\xff\xff\xff\xff", b"\xff\xff\xff\xff\0\0\0\0"
 MAGIC = (b"PAR1", b"ARROW1", STREAM_START)
-BATCH_ROWS = 256
+# Few, since rows are decoded before their size is known, and a file's own figures hide the size of repeated values.
+BATCH_ROWS = 8
 
 
 def read(file: IO[bytes], part: tuple[int, int], name: object) -> Iterator[Entry]:
@@ -41,6 +43,9 @@ def read(file: IO[bytes], part: tuple[int, int], name: object) -> Iterator[Entry
         batches = reader = pa.ipc.open_stream(file)
         schema = reader.schema
 
+    twice = [column for column, count in Counter(schema.names).items() if count > 1]
+    if twice:
+        raise InputError(f"{name}: two columns are named {twice[0]}. Rename one.")
     class_names = _class_names(schema)
     singles = [field.name for field in schema if pa.types.is_float32(field.type)]
     for batch in batches:
@@ -54,7 +59,12 @@ def read(file: IO[bytes], part: tuple[int, int], name: object) -> Iterator[Entry
             rows = batch.slice(start, BATCH_ROWS)
             # Widened to a double, 0.1 would read 0.10000000149.
             spellings = {column: rows[column].cast(pa.string()).to_pylist() for column in singles}
-            for index, stored in enumerate(rows.to_pylist()):
+            try:
+                values = rows.to_pylist()
+            except (ValueError, OverflowError) as error:  # such as a date after the year 9999
+                where = f"{name}, rows {done + 1} to {done + len(rows)}"
+                raise InputError(f"{where}: a value can't be read ({error}). Save its column as text.") from None
+            for index, stored in enumerate(values):
                 done += 1
                 # Arrow gives each nested object the keys of all others in its column, as nulls.
                 row = plain_value(stored, drop_nulls=True)
@@ -69,6 +79,7 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         labels = {column: kind for column, kind in features.items() if isinstance(kind, dict) and "names" in kind}
-        return {column: dict(enumerate(kind["names"])) for column, kind in labels.items() if column in schema.names}
+        numbered = {field.name for field in schema if pa.types.is_integer(field.type)}
+        return {column: dict(enumerate(kind["names"])) for column, kind in labels.items() if column in numbered}
     except (TypeError, KeyError, ValueError, AttributeError):
         return {}

@@ -12,9 +12,12 @@ from typing import Any
 import yaml
 
 from loratrain import InputError
+from loratrain.prepare.aliases import BoundedLoader
+from loratrain.prepare.json_types import check_types
 
 MAX_SETTINGS_BYTES = 2**25
 MAX_ROW_CHARACTERS = 2**25
+SCALAR_TAGS = (":int", ":float", ":bool", ":timestamp")
 # What Western European text in Windows-1252 doesn't hold: UTF-8's accents and quotes, or a word of another script.
 NOT_WESTERN = re.compile(rb"\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]|(?!(.)\1)[\xa1-\xff]{5}")
 
@@ -107,19 +110,37 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold one JSON object.")
+    check_types(path, content)
     return content
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return yaml.load(read_text(path), _TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+        return yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)  # not str(error), which quotes the line: it may hold a secret
         where = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', 'unreadable text')}.") from None
+        problem = getattr(error, "problem", "unreadable text")
+        remedy = _yaml_remedy(text, mark.line) if mark else ""
+        raise InputError(f"{where}: not valid YAML: {problem}.{remedy}") from None
 
 
-class _TextLoader(yaml.SafeLoader):
+def _yaml_remedy(text: str, line: int) -> str:
+    """For the usual slips, which the parser may notice only a line later."""
+    near = "\n".join(text.split("\n")[max(0, line - 1) : line + 1])
+    if re.search(r"(?m)^ *\t|:\t", near):
+        return " Write spaces in place of tabs."
+    if re.search(r"(?m)(^ *|:)\xa0", near):
+        return " It has a no-break space, as text from a web page does. Type a plain one."
+    if re.search(r"(?m)^```", near):
+        return " Remove the Markdown fence."
+    if re.search(r'"[A-Za-z]:\\', near):
+        return " Put a path with backslashes in single quotes."
+    return ""
+
+
+class _TextLoader(BoundedLoader):
     """Leaves scalars as text, for each setting's own type to read: 3e-4, 007 and `no` survive."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -127,9 +148,23 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    # For the same reason, a tag such as !!int changes nothing. !!binary and !!set are refused: no setting takes one.
+    yaml_constructors = {  # noqa: RUF012
+        tag: yaml.SafeLoader.construct_yaml_str if str(tag).endswith(SCALAR_TAGS) else constructor
+        for tag, constructor in yaml.SafeLoader.yaml_constructors.items()
+        if not str(tag).endswith((":binary", ":set", ":omap", ":pairs"))
+    }
+
+    def construct_scalar(self, node: Any) -> str:
+        """Escapes can spell what no text holds. JSON writes an emoji as two of them, which are joined here."""
+        text = str(super().construct_scalar(node))
+        if "\0" in text:
+            raise yaml.MarkedYAMLError(problem="a value holds a zero byte", problem_mark=node.start_mark)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))

@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, Preempted, user_path
@@ -19,8 +21,8 @@ class UserFunction:
 
     def __init__(self, choice: str, usual_name: str, flag: str) -> None:
         file, name = choice.rsplit(":", 1) if re.search(r"\.py:\w+$", choice) else (choice, "")
-        self.path, self.flag = user_path(file).resolve(), flag
-        if not self.path.is_file() or self.path.suffix != ".py":
+        self.path, self.flag = Path(os.path.realpath(user_path(file))), flag  # resolve() raises for a loop of links
+        if self.path.suffix != ".py" or not self.path.is_file():
             raise InputError(f"{flag} {choice}: no such Python file. Name one that defines {usual_name}().")
         module = import_file(self.path, flag.rpartition(".")[2])
         own = [

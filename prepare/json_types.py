@@ -1,0 +1,42 @@
+"""The types that the values in a model's and an adapter's JSON files must have. People edit these by hand."""
+
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from loratrain import InputError
+
+NAMES = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "an object"}
+TYPES: dict[str, dict[str, tuple[type, ...]]] = {
+    "config.json": {
+        "model_type": (str, NoneType),
+        "architectures": (list, NoneType),
+        "vocab_size": (int,),
+        "max_position_embeddings": (int, float, NoneType),
+        "n_positions": (int, float, NoneType),
+        "quantization_config": (dict, NoneType),
+        "id2label": (dict, NoneType),
+    },
+    "adapter_config.json": {
+        "base_model_name_or_path": (str, NoneType),
+        "revision": (str, NoneType),
+        "r": (int,),
+        "lora_alpha": (float, int),
+        "target_modules": (list, str, NoneType),
+        "modules_to_save": (list, NoneType),
+    },
+    "loratrain.json": {
+        "vocabulary": (int,),
+        "quant": (dict,),
+        "settings": (dict,),
+        "fingerprints": (dict,),
+        "head": (dict, NoneType),
+        "start": (dict,),
+    },
+}
+
+
+def check_types(path: Path, content: dict[str, Any]) -> None:
+    for key, types in TYPES.get(path.name, {}).items():
+        if key in content and not isinstance(content[key], types):
+            raise InputError(f"{path}: {key} must be {NAMES[types[0]]}. Mend it there, or restore the file.")
