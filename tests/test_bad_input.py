@@ -89,8 +89,9 @@ def test_json_as_a_config_keeps_its_emoji():
         ("prepare --model.name base --data.path twice.parquet", "two columns are named text"),
         ("prepare --model.name base --data.path saved", "state.json lists no files"),
         ("prepare --model.name edited", "vocab_size must be a whole number"),
+        ("prepare --model.name labelled", "id2label must give each output's number a name"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_command_ends_in_one_message(llama, capsys, monkeypatch, line, message):
     Path("loop").symlink_to("loop")
@@ -100,6 +101,8 @@ def test_a_command_ends_in_one_message(llama, capsys, monkeypatch, line, message
     Path("saved").mkdir()
     Path("saved/state.json").write_text('{"_data_files": 3}')
     Path(shutil.copytree(llama, "edited"), "config.json").write_text('{"vocab_size": "400"}')
+    Path("labelled").mkdir()
+    Path("labelled/config.json").write_text('{"id2label": {"yes": 0}}')
     monkeypatch.setattr(sys, "argv", ["loratrain", *line.split()])
     with pytest.raises(SystemExit, match="2"), same_environment():
         cli.main()
