@@ -23,10 +23,8 @@ def test_brackets_are_part_of_a_name_that_has_them(read):
     assert read("*/h[1]/*.jsonl") == read("g/h[1]/x[2]*") == [deep]
 
 
-SHARED_FOLDERS = [pytest.param(["--output-dir", folder], marks=pytest.mark.slow) for folder in ("out", ".", "data")]
-
-
-@pytest.mark.parametrize("output", [[], *SHARED_FOLDERS])
+@pytest.mark.slow
+@pytest.mark.parametrize("output", [[], ["--output-dir", "out"], ["--output-dir", "."], ["--output-dir", "data"]])
 def test_what_runs_wrote_is_not_read_as_data(llama, capsys, output):
     Path("data").mkdir()
     write_rows("data/rows.jsonl", uneven_chats(6))

@@ -50,6 +50,7 @@ def test_eval_finds_the_held_out_rows_however_they_were_made(llama, capsys, flag
     assert scored(capsys, run, "--only", "test")["loss"] == pytest.approx(result(run)["test"]["test_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_predict_keeps_blank_rows_in_their_places(llama, capsys):
     run = train_here(*task_flags("classification"), "--model.name", llama, "--max-steps", 1)
     files = {
