@@ -86,7 +86,7 @@ class Model:
 class Lora:
     """The adapters."""
 
-    r: int = limits(16, 0)
+    r: int = limits(16, 0, 2**16)
     """The rank. 0 trains all weights, with no adapters."""
     alpha: float = limits(32.0, 1e-9)
     """An adapter's output is scaled by alpha / r."""
@@ -215,7 +215,7 @@ class Speed:
     """auto is variable-length flash attention on cards that have it, sdpa on the others, and tiled on a CPU."""
     tf32: bool = False
     """With --precision fp32 on CUDA, multiply in TF32: much faster, with about 3 digits."""
-    threads: int | None = limits(None, 1)
+    threads: int | None = limits(None, 1, 2**16)
     """CPU threads of each rank. Default: the cores, shared out."""
 
 

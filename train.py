@@ -50,7 +50,7 @@ from loratrain.plugins import STOP_STATUSES, Hooks, Run
 from loratrain.plugins._output import relayed
 from loratrain.prepare.dataset import Rows, prepare
 from loratrain.prepare.origin import Origin
-from loratrain.prepare.storage import cache_root
+from loratrain.prepare.storage import cache_root, naming_the_path
 from loratrain.pretrained.weights import Checksum
 
 PATIENCE = datetime.timedelta(hours=2)  # for another rank, which may be downloading or tokenising
@@ -666,7 +666,7 @@ class Trainer:
 def main(argv: Sequence[str] | None = None, prog: str = "train.py") -> None:
     with relayed():
         store = meet()
-        with loratrain.one_message(store):
+        with loratrain.one_message(store), naming_the_path():
             status = Trainer(join(parse(sys.argv[1:] if argv is None else argv, prog), store))()
     dist.destroy_process_group()
     restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))  # torchrun would take 75 for a crash

@@ -20,7 +20,7 @@ class PreviewConfig(Config):
 
     json: bool = False
     """Print a line for each example: {"input_ids": [...], "trained": [0, 1, ...]}."""
-    rows: int | None = limits(None, 1)
+    rows: int | None = limits(None, 1, 2**63)
     """How many examples to show. Default: 5, or all of them with --json."""
 
 

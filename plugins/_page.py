@@ -15,6 +15,7 @@ from loratrain import InputError
 from loratrain.config import Config, dotted
 from loratrain.plugins._chart import MOST_POINTS, Line, chart, number
 from loratrain.plugins._services import final_metrics
+from loratrain.prepare.aliases import BoundedLoader
 from loratrain.prepare.redaction import hidden, safe_settings
 
 COLOURS = ("#2a7ad2", "#e0701b", "#22996b", "#c8519b", "#8868d8", "#b39500", "#d84848", "#22a5bb", "#808890")
@@ -45,7 +46,7 @@ class Shown:
     def read(cls, folder: Path, result: dict[str, Any] | None = None) -> "Shown":
         """From a run folder. One that is running, or was killed, has its result so far in its newest checkpoint."""
         try:
-            settings = safe_settings(dotted(yaml.safe_load((folder / "config.yaml").read_bytes())))
+            settings = safe_settings(dotted(yaml.load((folder / "config.yaml").read_bytes(), BoundedLoader)))
         except (OSError, yaml.YAMLError, AttributeError):
             raise InputError(f"{folder} is no run folder: it has no readable config.yaml.") from None
         curves: dict[str, list[tuple[float, float]]] = {}

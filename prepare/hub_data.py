@@ -12,6 +12,7 @@ import yaml
 
 from loratrain import InputError, suggestion
 from loratrain.prepare import hub_splits, retries, storage
+from loratrain.prepare.aliases import BoundedLoader
 from loratrain.prepare.encoding import read_text
 from loratrain.prepare.flags import Data
 from loratrain.prepare.hub_listing import asking, list_files
@@ -220,6 +221,6 @@ def _subsets(card: Path) -> dict[str, dict[str, Any]]:
         opening = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
         text = opening[1] if opening else ""
     try:
-        return {str(subset["config_name"]): subset for subset in yaml.safe_load(text)["configs"]}
+        return {str(subset["config_name"]): subset for subset in yaml.load(text, BoundedLoader)["configs"]}
     except (yaml.YAMLError, TypeError, KeyError):
         return {}

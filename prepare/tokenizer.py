@@ -58,6 +58,8 @@ class Tokenizer:
 
     def add(self, tokens: list[str], vocabulary: int = 0) -> None:
         """Marks tokens to be trained. Those that are new get ids, and the model's vocabulary grows to hold them."""
+        if "" in tokens:
+            raise InputError("--lora.tokens has an empty token. Leave it out.")
         self.new_tokens = [token for token in dict.fromkeys(tokens) if token not in self.added]
         self.backend.add_special_tokens(self.new_tokens)
         self.added = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
