@@ -6,6 +6,7 @@ where it is used. fused.project is the same with a hand-written backward.
 
 import contextlib
 import math
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, suggestion
 from loratrain.config import Optim
+from loratrain.fused import moments as eight_bits
 from loratrain.fused.launching import UsesKernels
 from loratrain.fused.products import linear as linear
 from loratrain.fused.products import product
@@ -136,29 +138,46 @@ class Linear(nn.Module, UsesKernels):
 
 
 class Embedding(nn.Module):
-    """A table, of which some rows may be trained while the rest stays frozen."""
+    """A table, of which some rows may be trained while the rest stays frozen. An adapter adds scale · B A to it."""
 
     rows: nn.Parameter | None  # [K, width], in place of those at `row_ids`
     row_ids: Tensor
+    lora_A: nn.Parameter | None  # [r, width], as a head has it, so that a tied pair can share one adapter
+    lora_B: nn.Parameter | None  # [tokens, r]
+    is_head = False
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = frozen(torch.empty(rows, width))
-        self.register_parameter("rows", None)
+        for name in ("rows", "lora_A", "lora_B"):
+            self.register_parameter(name, None)
+        self.scale, self.dropout = 0.0, 0.0  # only a head drops inputs
+        self.padding_id: int | None = None  # a token whose lookup gives no gradient
 
     def forward(self, numbers: Tensor) -> Tensor:
-        x = F.embedding(numbers, self.weight)
-        if self.rows is None:
+        x = F.embedding(numbers, self.weight, self.padding_id)
+        if self.rows is not None:
+            chosen = numbers[:, None] == self.row_ids  # [T, K]
+            x = torch.where(chosen.any(1, keepdim=True), chosen.float() @ self.rows, x)
+        if self.lora_A is None or self.lora_B is None:
             return x
-        chosen = numbers[:, None] == self.row_ids  # [T, K]
-        return torch.where(chosen.any(1, keepdim=True), chosen.float() @ self.rows, x)
+        return x + self.scale * F.embedding(numbers, self.lora_B, self.padding_id) @ self.lora_A
 
     def table(self, dtype: torch.dtype) -> Tensor:
+        """With the trained rows, and without the adapter."""
         weight = self.weight.to(dtype)
         return weight if self.rows is None else weight.index_copy(0, self.row_ids, self.rows.to(dtype))
 
     def merged(self) -> Tensor:
-        return self.table(torch.float32)
+        table = self.table(torch.float32)
+        if self.lora_A is None or self.lora_B is None:
+            return table
+        return torch.addmm(table, self.lora_B, self.lora_A, alpha=self.scale)
+
+    def is_tied_to(self, other: "Embedding") -> bool:
+        """Whether the two stay equal, whatever is learnt."""
+        shared = [getattr(self, name) is getattr(other, name) for name in ("weight", "rows", "lora_A", "lora_B")]
+        return all(shared) and self.scale == other.scale
 
 
 # --- Loading ---------------------------------------------------------------------------------------
@@ -222,14 +241,14 @@ class AdamW8bit(torch.optim.Optimizer):
     SMALLEST = 4096  # smaller tensors keep 32 bits, as in bitsandbytes
 
     def __init__(self, groups: Any, lr: float, betas: tuple[float, float], eps: float) -> None:
-        import bitsandbytes.functional as bnb
+        from loratrain.fused.bnb import functional as bnb
 
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
         self.maps = bnb.create_dynamic_map(signed=True), bnb.create_dynamic_map(signed=False)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        import bitsandbytes.functional as bnb
+        from loratrain.fused.bnb import functional as bnb
 
         for group in self.param_groups:
             (beta1, beta2), eps, rate, decay = (group[key] for key in ("betas", "eps", "lr", "weight_decay"))
@@ -251,22 +270,18 @@ class AdamW8bit(torch.optim.Optimizer):
                     )
 
     def packed(self, moments: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        import bitsandbytes.functional as bnb
-
         if moments[0].numel() < self.SMALLEST:
             return [(values,) for values in moments]
-        maps = [code.to(moments[0].device) for code in self.maps]
-        pairs = [
-            bnb.quantize_blockwise(values, code, blocksize=256) for values, code in zip(moments, maps, strict=True)
-        ]
-        return [(codes, code, state.absmax) for (codes, state), code in zip(pairs, maps, strict=True)]
+        states: list[tuple[Tensor, ...]] = []
+        for values, levels in zip(moments, self.maps, strict=True):
+            levels = levels.to(values.device)
+            codes, scales = eight_bits.pack(values, levels)
+            states.append((codes, levels, scales))
+        return states
 
     def unpack(self, weight: Tensor, moments: Sequence[Tensor]) -> None:
-        import bitsandbytes.functional as bnb
-
         for moment, (values, *rest) in zip(moments, self.state[weight].get("packed", ()), strict=False):
-            plain = bnb.dequantize_blockwise(values, code=rest[0], absmax=rest[1], blocksize=256) if rest else values
-            local(moment).copy_(plain)
+            local(moment).copy_(eight_bits.unpack(values, *rest) if rest else values)
 
     def pack(self, weight: Tensor, moments: Sequence[Tensor]) -> None:
         self.state[weight]["packed"] = self.packed([local(moment) for moment in moments])
@@ -290,14 +305,43 @@ class Adapter:
     layers: list[str]  # that get an A and a B
     modules: list[str] = field(default_factory=list)  # that are trained in full
     tokens: list[int] = field(default_factory=list)  # whose rows of the embedding and the head are trained
+    # Only adapters from PEFT have the rest.
+    rank_pattern: dict[str, int] = field(default_factory=dict)  # r for the layers whose names end in a match
+    alpha_pattern: dict[str, float] = field(default_factory=dict)
+    tokens_by_table: dict[str, list[int]] = field(default_factory=dict)  # where they are not `tokens`
+    unties: bool = False  # a tied embedding and head are trained apart
+    frozen_tables: str = ""  # a checksum of those that it brings in place of the base's
 
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.r) if self.rslora else self.r)
 
+    def rank_of(self, layer: str) -> int:
+        return int(_by_pattern(self.rank_pattern, layer, self.r))
+
+    def scale_of(self, layer: str) -> float:
+        alpha, r = _by_pattern(self.alpha_pattern, layer, self.alpha), self.rank_of(layer)
+        return alpha / (math.sqrt(r) if self.rslora else r)
+
+    def tokens_of(self, table: str) -> list[int]:
+        return [] if table.endswith("wpe") else self.tokens_by_table.get(table, self.tokens)
+
     def fingerprint(self) -> str:
-        names = " ".join([*self.layers, *self.modules, *map(str, self.tokens)])
-        return f"rank {self.r}, scale {self.scale:.6g}, layers {zlib.crc32(names.encode()):08x}" if self.r else "none"
+        if not self.r:
+            return "none"
+        parts = [*self.layers, *self.modules, *map(str, self.tokens)]
+        if self.rank_pattern or self.alpha_pattern:
+            parts += [f"{self.rank_of(layer)}:{self.scale_of(layer):.6g}" for layer in self.layers]
+        parts += [str(extra) for extra in (self.tokens_by_table, self.unties, self.frozen_tables) if extra]
+        return f"rank {self.r}, scale {self.scale:.6g}, layers {zlib.crc32(' '.join(parts).encode()):08x}"
+
+
+def _by_pattern(patterns: Mapping[str, float], layer: str, default: float) -> float:
+    """As in PEFT, the first regular expression that matches the name's last parts decides."""
+    for pattern, value in patterns.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+            return value
+    return default
 
 
 def match_targets(names: Iterable[str], targets: Sequence[str], flag: str = "--lora.targets") -> list[str]:
@@ -321,24 +365,26 @@ def match_targets(names: Iterable[str], targets: Sequence[str], flag: str = "--l
 def inject(modules: Mapping[str, nn.Module], adapter: Adapter, seed: int) -> None:
     """Adds the adapters, and thaws what is trained in full. A fresh B is 0, so that the model starts as its base."""
     generator = torch.Generator().manual_seed(seed)  # on the CPU: the same A on every rank and device
+    adapted: dict[Tensor, Linear | Embedding] = {}  # by weight
     for name in adapter.layers:
         layer = modules[name]
-        assert isinstance(layer, Linear)
-        bound = layer.in_features**-0.5
-        layer.lora_A = nn.Parameter(
-            torch.empty(adapter.r, layer.in_features).uniform_(-bound, bound, generator=generator)
-        )
-        layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, adapter.r))
-        layer.scale, layer.dropout = adapter.scale, adapter.dropout
+        assert isinstance(layer, Linear | Embedding)
+        outputs, inputs = (layer.out_features, layer.in_features) if isinstance(layer, Linear) else layer.weight.shape
+        r, bound = adapter.rank_of(name), inputs**-0.5
+        layer.lora_A = nn.Parameter(torch.empty(r, inputs).uniform_(-bound, bound, generator=generator))
+        layer.lora_B = nn.Parameter(torch.zeros(outputs, r))
+        layer.scale, layer.dropout = adapter.scale_of(name), adapter.dropout
+        if isinstance(layer, Embedding) and not adapter.unties:  # a tied head shares its embedding's
+            first = adapted.setdefault(layer.weight, layer)
+            layer.lora_A, layer.lora_B = first.lora_A, first.lora_B
     for name in adapter.modules if adapter.r else modules:
-        modules[name].requires_grad_()
-    rows: dict[Tensor, nn.Parameter] = {}  # by table, so that a tied head shares its embedding's
+        module = modules[name]
+        if adapter.unties and isinstance(module, Embedding):
+            module.weight = frozen(module.weight.data)
+        module.requires_grad_()
+    rows: dict[tuple[int, ...], nn.Parameter] = {}  # by table and tokens, so that a tied head shares its embedding's
     for name, table in modules.items():
-        if (
-            adapter.tokens
-            and isinstance(table, Embedding)
-            and not table.weight.requires_grad
-            and not name.endswith("wpe")
-        ):
-            table.register_buffer("row_ids", torch.tensor(adapter.tokens), persistent=False)
-            table.rows = rows.setdefault(table.weight, nn.Parameter(table.weight[adapter.tokens].float()))
+        tokens = adapter.tokens_of(name)
+        if tokens and isinstance(table, Embedding) and not table.weight.requires_grad:
+            table.register_buffer("row_ids", torch.tensor(tokens), persistent=False)
+            table.rows = rows.setdefault((id(table.weight), *tokens), nn.Parameter(table.weight[tokens].float()))

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, fused
 from loratrain.data import Batch, Documents
+from loratrain.fused.adapted_loss import adapted_log_probs, adapted_log_probs_reference, adapted_logits
 from loratrain.fused.attention import Attend as Attend
 from loratrain.fused.attention import attend_packed, eager_attention, sdpa_attention
 from loratrain.fused.flash import FlashAttention
@@ -281,6 +282,7 @@ HALVES: tuple[Callable[..., Any], ...] = (Block.before_attention, Block.after_at
 
 
 class Head(Embedding, UsesKernels):
+    is_head = True
     fused = True
     triton = False
 
@@ -291,12 +293,25 @@ class Head(Embedding, UsesKernels):
         self.triton = not self.kernels_wanted().isdisjoint(names)
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        if self.lora_A is not None:
+            return self.adapted(hidden, targets)
         if targets is None:
             return linear(hidden, self.table(hidden.dtype)).float()
         if not self.fused:
             return fused.log_probs_reference(hidden, self.table(hidden.dtype), targets)
         is_frozen = self.rows is None and not self.weight.requires_grad  # then it is widened a slice at a time
         return fused.log_probs(hidden, self.weight if is_frozen else self.table(hidden.dtype), targets, self.triton)
+
+    def adapted(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
+        """With an adapter. B A is never formed, so that the frozen table needs no gradient."""
+        assert self.lora_A is not None and self.lora_B is not None
+        dtype = hidden.dtype
+        low = F.linear(F.dropout(hidden, self.dropout, self.training), self.lora_A.to(dtype)) * self.scale  # [S, r]
+        table, lora_B = self.table(dtype), self.lora_B.to(dtype)
+        if targets is None:
+            return adapted_logits(hidden, table, low, lora_B)
+        score = adapted_log_probs if self.fused else adapted_log_probs_reference
+        return score(hidden, table, low, lora_B, targets)
 
 
 class Score(nn.Module):

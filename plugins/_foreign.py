@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loratrain import InputError, fused, lora
 from loratrain.data import Batch
-from loratrain.model import Architecture, Score
+from loratrain.model import Architecture, Head, Score
 
 
 class Linear(lora.Linear):
@@ -25,6 +25,50 @@ class Linear(lora.Linear):
         with torch.autocast(x.device.type, enabled=False):
             (y,) = fused.project([self], fused.identity, x.flatten(0, -2).to(self.dtype))
         return y.view(*x.shape[:-1], -1)
+
+
+class Embedding(lora.Embedding):
+    """Ours, for tokens of any shape, and scaled as some families have it."""
+
+    gain = 1.0
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        x = super().forward(numbers.flatten()).view(*numbers.shape, -1).to(self.weight.dtype)
+        return x * x.new_full((), self.gain)
+
+
+class BiasedHead(Head):
+    """Ours, for inputs of any shape, and with the bias that some families have."""
+
+    bias: nn.Parameter | None
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        logits = super().forward(hidden.flatten(0, -2)).view(*hidden.shape[:-1], -1)
+        return logits if self.bias is None else logits + self.bias
+
+
+def adopt_tables(network: Any, vocabulary: int) -> None:
+    """Puts our embedding and head in, of this size, for an adapter that changes them. A new row is the mean."""
+    theirs, their_head = network.get_input_embeddings(), network.get_output_embeddings()
+    is_plain = type(theirs) is nn.Embedding or (isinstance(theirs, nn.Embedding) and hasattr(theirs, "embed_scale"))
+    if not is_plain or type(their_head) is not nn.Linear:
+        return  # what the adapter holds for them is then refused by name
+    with torch.device("meta"):
+        embedding, head = Embedding(*theirs.weight.shape), BiasedHead(*their_head.weight.shape)
+    embedding.weight = _resized(theirs.weight, vocabulary)
+    embedding.gain = float(getattr(theirs, "embed_scale", 1.0))
+    embedding.padding_id = theirs.padding_idx if theirs.padding_idx in range(vocabulary) else None
+    head.weight = embedding.weight if their_head.weight is theirs.weight else _resized(their_head.weight, vocabulary)
+    head.bias = None if their_head.bias is None else _resized(their_head.bias, vocabulary)
+    network.set_input_embeddings(embedding)
+    network.set_output_embeddings(head)
+
+
+def _resized(weight: Tensor, rows: int) -> nn.Parameter:
+    if rows <= len(weight):
+        return lora.frozen(weight.data[:rows])
+    mean = weight.data.mean(0, dtype=torch.float32).to(weight.dtype)
+    return lora.frozen(torch.cat([weight.data, mean.expand(rows - len(weight), *mean.shape)]))
 
 
 class Foreign(nn.Module):
@@ -77,7 +121,7 @@ class Foreign(nn.Module):
     def train(self, mode: bool = True) -> "Foreign":
         """The base's own dropout stays off, as in our decoder."""
         for module in self.modules():
-            module.training = mode and (module is self or isinstance(module, Linear))
+            module.training = mode and (module is self or isinstance(module, Linear | Head))
         return self
 
     def keep_scored(self, head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -26,7 +26,7 @@ class Transformers(Plugin):
         import transformers
 
         from loratrain import pretrained
-        from loratrain.plugins._foreign import Foreign
+        from loratrain.plugins._foreign import Foreign, adopt_tables
 
         base, settings = run.origin.base, run.origin.settings
         if (
@@ -54,6 +54,9 @@ class Transformers(Plugin):
             raise InputError(f"transformers cannot load {base.name}: {str(error).splitlines()[0]}") from error
         for key in sorted(report["missing_keys"]):  # transformers would fill it with random values
             raise InputError(f"{base.name} lacks the weight {key}. It must hold a causal language model.")
+        if run.origin.adapter_changes_tables:
+            rows = len(network.get_input_embeddings().weight)
+            adopt_tables(network, run.origin.tokenizer.model_config.get("vocab_size", rows))
         model = Foreign(network)
         sizes = [weight.numel() for block in model.blocks for weight in block.parameters() if weight.ndim > 2]
         if sizes and run.config.quant.type != "none":

@@ -16,7 +16,15 @@ from loratrain.lora import Adapter, Embedding, Linear, match_targets
 from loratrain.model import Architecture, Score
 from loratrain.plugins import Hooks, Run
 from loratrain.prepare.hub import Repository
-from loratrain.pretrained.adapters import PEFT_ENDINGS, PEFT_PREFIX, fresh_adapter, read_adapter
+from loratrain.pretrained import earlier_runs, tables
+from loratrain.pretrained.adapters import (
+    EMBEDDING_ENDINGS,
+    PEFT_ENDINGS,
+    PEFT_PREFIX,
+    fresh_adapter,
+    is_lookup,
+    read_adapter,
+)
 from loratrain.pretrained.architectures import (
     FAMILIES,
     read_architecture,
@@ -39,6 +47,7 @@ class Network:
     adapter: Adapter | None
     from_files: bool  # as against random, or from a plugin that has no files
     classifies: bool = False
+    frozen_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # that the adapter brought, by key
 
     def trainable(self, tied_too: bool = False) -> dict[str, nn.Parameter]:
         named = self.model.named_parameters(remove_duplicate=not tied_too)
@@ -58,37 +67,58 @@ class Network:
         """What a trainable weight is called in checkpoints and adapters."""
         owner, _, attribute = name.rpartition(".")
         prefix = PEFT_PREFIX if self.adapter and self.adapter.r else ""
-        return f"{prefix}{their_name(self.shape, owner)}.{PEFT_ENDINGS.get(attribute, attribute)}"
+        endings = EMBEDDING_ENDINGS if self.adapts_a_lookup(name) else PEFT_ENDINGS
+        return f"{prefix}{their_name(self.shape, owner)}.{endings.get(attribute, attribute)}"
+
+    def adapts_a_lookup(self, name: str) -> bool:
+        owner, _, attribute = name.rpartition(".")
+        return attribute in EMBEDDING_ENDINGS and is_lookup(self.model.get_submodule(owner))
 
     def turned(self, name: str, values: Tensor) -> Tensor:
         """From our layout to the stored one, or back."""
         owner, _, attribute = name.rpartition(".")
         transposed = getattr(self.model.get_submodule(owner), "transposed", False)
-        return values.T if attribute == "weight" and transposed else values
+        return values.T if (attribute == "weight" and transposed) or self.adapts_a_lookup(name) else values
 
     def tied_keys(self) -> dict[str, str]:
         """PEFT wants a tied head under its own key too: that key, and the one whose tensor it repeats."""
+        return {self.key(name): self.key(original) for name, original in self.tied_names().items()}
+
+    def tied_names(self) -> dict[str, str]:
         first = {weight: name for name, weight in self.trainable().items()}
-        pairs = ((name, first[weight]) for name, weight in self.trainable(tied_too=True).items())
-        return {self.key(name): self.key(original) for name, original in pairs if name != original}
+        return {name: first[weight] for name, weight in self.trainable(tied_too=True).items() if name != first[weight]}
+
+    def rest_of_adapter(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What an adapter's file holds beside the trained tensors, which are given by their keys."""
+        rest = dict(self.frozen_tables)
+        for name, original in self.tied_names().items():
+            values = self.turned(name, self.turned(original, trained[self.key(original)]))
+            rest[self.key(name)] = values.clone(memory_format=torch.contiguous_format)
+        return rest
+
+    def has_own_head(self) -> bool:
+        """Whether the head is known to differ from the embedding, be the base tied or not."""
+        found = list(tables.tables_among(weighted_modules(self.model)).values())
+        return any(table.is_head and not table.is_tied_to(found[0]) for table in found)
 
     def start_from(self, weights: dict[str, Tensor], source: str) -> None:
-        weights = dict(weights)
-        if SCORE not in self.trainable():  # a checkpoint's value head, which is of no use here
+        weights, trainable = dict(weights), self.trainable()
+        if SCORE not in trainable:  # a checkpoint's value head, which is of no use here
             weights.pop(self.key(SCORE), None)
-        for name, weight in self.trainable().items():
+        for name, weight in trainable.items():
             values = weights.pop(self.key(name), weight if name == SCORE else None)
-            if values is None or self.turned(name, values).shape != weight.shape:
+            if values is None or values.ndim != weight.ndim or self.turned(name, values).shape != weight.shape:
                 raise InputError(
                     f"{source}: its {self.key(name)} is missing or does not fit this model. Check --model.name."
                 )
-            weight.data = self.turned(name, values) if name.endswith(("weight", "bias")) else values.float()
-        for key, original in self.tied_keys().items():
-            (twin,) = (weight for name, weight in self.trainable().items() if self.key(name) == original)
-            if key in weights and not torch.equal(weights.pop(key).float(), twin.float()):
-                raise InputError(f"{source} has untied the head from the embedding. Merge it with PEFT, and use that.")
-        for key in weights:
-            raise InputError(f"{source}: its {key} does not fit this model. Check --model.name.")
+            values = self.turned(name, values)
+            weight.data = values if name.endswith(("weight", "bias")) else values.float().contiguous()
+        for name, original in self.tied_names().items():
+            twin = weights.pop(self.key(name), None)
+            if twin is not None and not torch.equal(self.turned(name, twin), trainable[original]):
+                raise tables.untied_error(source)
+        if weights:
+            raise InputError(f"{source}: its {next(iter(weights))} does not fit this model. Check --model.name.")
 
     def adapter_config(self, base: Repository) -> str | None:
         """The text of PEFT's adapter_config.json. None if all weights are trained."""
@@ -97,9 +127,10 @@ class Network:
         modules = weighted_modules(self.model)
         short = sorted({layer.rpartition(".")[2] for layer in adapter.layers})
         in_every_block = bool(short) and match_targets(modules, short) == adapter.layers
-        trained = {their_name(self.shape, name.rpartition(".")[0]): name for name in self.trainable()}
-        trained = {module: name for module, name in trained.items() if name != SCORE or self.classifies}
-        with_rows = [module for module, name in trained.items() if name.endswith(".rows")]
+        names = [name for name in self.trainable() if name != SCORE or self.classifies]
+        trained = {name: their_name(self.shape, name.rpartition(".")[0]) for name in names}
+        with_rows = [module for name, module in trained.items() if name.endswith(".rows")]
+        whole = [module for module in dict.fromkeys(trained.values()) if module not in (*adapter.layers, *with_rows)]
         settings = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.classifies else "CAUSAL_LM",
@@ -107,11 +138,13 @@ class Network:
             "revision": base.revision if base.pinned else None,
             "r": adapter.r,
             "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
+            "rank_pattern": adapter.rank_pattern,
+            "alpha_pattern": adapter.alpha_pattern,
             "lora_dropout": adapter.dropout,
             "use_rslora": adapter.rslora,
             "target_modules": short if in_every_block else adapter.layers,
-            "modules_to_save": [module for module in trained if module not in (*adapter.layers, *with_rows)] or None,
-            "trainable_token_indices": dict.fromkeys(with_rows, adapter.tokens) or None,
+            "modules_to_save": whole or None,
+            "trainable_token_indices": {module: adapter.tokens_of(module) for module in with_rows} or None,
             "ensure_weight_tying": any(key.endswith(".weight") for key in self.tied_keys()),
             "fan_in_fan_out": any(getattr(module, "transposed", False) for module in modules.values()),
             "bias": "none",
@@ -126,6 +159,10 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
     tokenizer, supplied = origin.tokenizer, hook("build_model")
     if "gemma" in str(origin.settings.get("model_type")) and (config.precision, run.dtype) == ("auto", torch.float16):
         raise InputError("Gemma's activations overflow in fp16, and this card has no bf16. Use --precision fp32.")
+    if run.device.type == "cuda" and (config.quant.type in ("nf4", "fp4") or config.optim.type == "adamw8bit"):
+        from loratrain.fused import bnb
+
+        bnb.require_its_library()
     vocabulary = tokenizer.model_config.get("vocab_size", 0)
     if supplied and tokenizer.trained_ids:
         raise InputError("Tokens can be added only to the built-in decoder. Leave out --lora.tokens and .chat-tokens.")
@@ -145,7 +182,13 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
         source = Repository(str(checkpoint), "the checkpoint")
     adapter, start = None, mapped(checkpoint.glob("weights-*")) if checkpoint else {}
     if source:
+        if classifies:  # a network of another make keeps its head, unused
+            modules = {name: module for name, module in modules.items() if not getattr(module, "is_head", False)}
         adapter, start = read_adapter(source, modules, config.lora.dropout)
+        if classifies:
+            start = tables.without_head(start, next(iter(modules)), model.shape.tied)
+        if training and not checkpoint:
+            adapter = earlier_runs.as_begun(run, adapter, modules, start)
         in_full = any(isinstance(modules[name], Embedding) for name in adapter.modules)
         if set(tokenizer.trained_ids) - set(adapter.tokens) and not in_full:
             raise InputError(f"{source.name} has no rows for the tokens to be trained. Merge it, and train on that.")
@@ -177,6 +220,10 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
     trained_on = origin.record.get("fingerprints", {}).get("model")
     if trained_on and network.from_files and trained_on != fingerprint(origin.base, True) and not run.rank:
         print(f"warning: {origin.base.name} is not, or no longer, the base that the adapter had.", file=sys.stderr)
+    if adapter and source:
+        network.frozen_tables = tables.put_in(run, modules, adapter, start, f"--model.adapter {source.name}")
+        if training and not checkpoint and not run.rank:  # for each checkpoint, whatever becomes of the file
+            network.frozen_tables = {key: values.clone() for key, values in network.frozen_tables.items()}
     if adapter:
         lora.inject(modules, adapter, config.seed)
     if start or source:
@@ -187,11 +234,12 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
 @torch.no_grad()
 def merged(network: Network) -> Iterator[tuple[str, Tensor]]:
     """Every tensor of the model with its adapter merged in, by its Hugging Face name. A tied head is left out."""
-    seen = set()
+    seen, has_own_head = set(), network.has_own_head()
     for name, weight in network.model.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
-        if attribute not in PEFT_ENDINGS and weight not in seen and (name != SCORE or network.classifies):
-            module = network.model.get_submodule(owner)
+        module = network.model.get_submodule(owner)
+        is_repeated = weight in seen and not (has_own_head and isinstance(module, Embedding))
+        if attribute not in PEFT_ENDINGS and not is_repeated and (name != SCORE or network.classifies):
             values = module.merged() if attribute == "weight" and isinstance(module, Linear | Embedding) else weight
             seen.add(weight)
             yield their_key(network.shape, name), network.turned(name, values.detach())

@@ -197,10 +197,10 @@ def test_dropout_keeps_the_mean_and_is_off_in_evaluation():
     ("options", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
+        ({"lora_bias": True}, "lora_bias"),
         ({"bias": "all"}, "bias"),
         ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
     ],
 )
 def test_an_adapter_that_we_would_misread_is_refused(llama, tmp_path, options, named):

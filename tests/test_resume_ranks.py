@@ -33,6 +33,8 @@ MOVES = [
 ]
 BEST = ["--plugins", "export_best", "--export-best.mode", "max", "--split.test", 0.2]
 SAME_LAYOUT = [(backend, ["--lora.dropout", 0.2, *BEST]) for backend in BACKENDS] + [("fsdp", ["--data.stream"])]
+EIGHT_BIT = ["--lora.r", 0, "--optim.type", "adamw8bit", "--optim.lr", 1e-3]
+SAME_LAYOUT += [(backend, EIGHT_BIT) for backend in ("fsdp", "zero2", "zero3")]
 # Saved on 2 ranks under the first backend, and resumed on 3 under the second.
 OTHERS = {
     "full": ("zero3", "fsdp", ["--lora.r", 0], 1e-4),

@@ -1,0 +1,26 @@
+"""Logits and log-probabilities under a head that has an adapter. `low` [S, r] is the hidden state times its A."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from loratrain.fused.loss import LOGITS_AT_A_TIME
+
+
+def adapted_logits(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> Tensor:
+    return F.linear(hidden, weight).float() + F.linear(low, lora_B)  # in fp32, which keeps a small update
+
+
+def adapted_log_probs_reference(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor, targets: Tensor) -> Tensor:
+    return -F.cross_entropy(adapted_logits(hidden, weight, low, lora_B), targets, reduction="none")
+
+
+def adapted_log_probs(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor, targets: Tensor) -> Tensor:
+    """The same by lots of positions, each computed again in backward, so that a batch's logits are never held."""
+    lot = max(256, LOGITS_AT_A_TIME.get(hidden.device.type, LOGITS_AT_A_TIME["cuda"]) // len(weight))
+    parts = []
+    for x, own_low, own_targets in zip(hidden.split(lot), low.split(lot), targets.split(lot), strict=True):
+        inputs = x, weight, own_low, lora_B, own_targets
+        parts.append(checkpoint(adapted_log_probs_reference, *inputs, use_reentrant=False))
+    return torch.cat(parts)
