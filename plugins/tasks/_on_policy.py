@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
     from loratrain.data import Batch, Step
 
 PerToken = dict[str, list[np.ndarray]]  # by name, for each answer, a value for each of its tokens
+COUNT = "answers with "  # before the name of an evaluation's sum
 
 
 @dataclass
 class OnPolicy(Task):
     reward: tuple[str, ...] = ()
-    """FILE.py[:NAME], with a function reward(completion, COLUMN...), or a reward model's folder. Several add up."""
+    """FILE.py[:NAME], with a function reward(completion, COLUMN...), or a reward model's folder. Several add up.
+    Functions that were written for TRL work as they are."""
     samples: int = limits(1, 1)
     """Answers to each prompt."""
     max_tokens: int = limits(128, 1)
@@ -45,9 +49,13 @@ class OnPolicy(Task):
     """Answers that a rank samples at once. Changes memory and speed."""
 
     needs_targets = False
+    has_warned_of_unjudged = False
 
     def estimate(self, run: Run, step: Step, rewards: np.ndarray, found: PerToken) -> Generator[Step, None, None]:
-        """Adds `advantages` to `found`, and whatever else the loss needs. `reference` is there, unless kl is 0."""
+        """Adds `advantages` to `found`, and whatever else the loss needs. `reference` is there, unless kl is 0.
+
+        An answer that no reward has judged has the reward NaN, and must get no advantage.
+        """
         raise NotImplementedError
 
     def objective(self, outputs: torch.Tensor, known: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -91,7 +99,8 @@ class OnPolicy(Task):
         if run.config.lora.dropout and run.trains:
             run.log("notice: --lora.dropout has no effect: the policy that is trained must be the one that sampled.")
             run.config.lora.dropout = 0.0
-        self.rewards = [reward(run, choice, flag) for choice in self.reward]
+        modules: dict[Path, ModuleType] = {}
+        self.rewards = [reward(run, choice, flag, modules) for choice in self.reward]
 
     def on_plan(self, run: Run) -> None:
         from loratrain.plugins.tasks._reference import check_start
@@ -108,6 +117,12 @@ class OnPolicy(Task):
         from loratrain.plugins.tasks._reference import starting_policy
 
         self.start = starting_policy(run) if self.kl else None
+
+    def on_step(self, run: Run, metrics: dict[str, float]) -> None:
+        from loratrain.plugins.tasks._trainer_state import TOKENS_SEEN
+
+        if (run.step - 1) % self.passes == 0:
+            run.state[TOKENS_SEEN] = run.state.get(TOKENS_SEEN, 0) + metrics["tokens"]
 
     # --- Rollouts ---
 
@@ -130,17 +145,32 @@ class OnPolicy(Task):
     def sample(self, run: Run, prompts: list[Example], seed: list[int]) -> Generator[Step, None, list[Example]]:
         """An answer to each prompt. Its draws depend on its place alone, and not on the rank that makes it."""
         from loratrain.plugins.tasks import _sampling
+        from loratrain.plugins.tasks._rewards import Judgement
 
         draws = np.random.default_rng([run.config.seed, *seed]).random((len(prompts), self.max_tokens))
         own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
         own_answers = yield from _sampling.answers(run, prompts[own], draws[own], self.temperature, self.at_a_time)
-        answers, rewards = _sampling.rewarded(run, prompts[own], own_answers, self.rewards)
+        judgement = Judgement(self.rewards)
+        answers, rewards = _sampling.rewarded(run, prompts[own], own_answers, [judgement])
+        by_reward, unjudged = judgement.metrics(), np.isnan(rewards)
+        if unjudged.any():
+            self.warn_of_unjudged(run, prompts[unjudged.argmax()])
         stop, samples = run.dataset.encoder.stop_tokens(), []
-        for prompt, answer, reward in zip(prompts, answers, rewards.tolist(), strict=True):
+        for number, (prompt, answer, reward) in enumerate(zip(prompts, answers, rewards.tolist(), strict=True)):
             tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
-            facts = {"reward": reward, "length": len(answer), "ended": answer[-1] in stop}
+            facts = {"reward": reward, "length": len(answer), "ended": answer[-1] in stop, "unjudged": unjudged[number]}
+            facts |= {name: values[number] for name, values in by_reward.items()}
             samples.append(Example(tokens, np.arange(len(tokens)) >= len(prompt.tokens), row=facts))
         return samples
+
+    def warn_of_unjudged(self, run: Run, prompt: Example) -> None:
+        if run.rank == 0 and prompt.row and not self.has_warned_of_unjudged:
+            print(
+                f"warning: every reward gave None for an answer to {prompt.row['messages'][-1]['content'][:60]!r}. "
+                "Nothing is learnt from such answers, and the metric unjudged is their share.",
+                file=sys.stderr,
+            )
+        self.has_warned_of_unjudged = True
 
     def rollout(self, run: Run, batch: Step) -> Generator[Step, None, Step]:
         from loratrain.plugins.tasks._reference import outputs
@@ -157,7 +187,10 @@ class OnPolicy(Task):
         for example in step.examples:
             own = slice(first, first := first + len(example.sequences()))
             example.row = {name: np.concatenate(values[own]).tolist() for name, values in found.items()}
-        step.metrics |= {name: values.mean() for name, values in facts.items()} | {"reward_std": facts["reward"].std()}
+        known = {name: values[~np.isnan(values)] for name, values in facts.items()}
+        step.metrics |= {name: values.mean() for name, values in known.items() if len(values)}
+        if len(known["reward"]):
+            step.metrics["reward_std"] = known["reward"].std()
         step.position, step.seconds = batch.position, time.perf_counter() - started
         if self.passes > 1:  # for a checkpoint between two of its steps
             examples = [[x.tokens.tolist(), x.trained.tolist(), x.starts, x.row] for x in step.examples]
@@ -196,7 +229,15 @@ class OnPolicy(Task):
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         rows: list[Any] = [example.row for example in batch.examples]
         if "reward" in rows[0]:
-            sums = {name: batch.tensor([float(row[name]) for row in rows]).sum() for name in rows[0]}
-            return {"loss": -sums["reward"]} | sums
+            facts = {name: batch.tensor([float(row[name]) for row in rows]) for name in rows[0]}
+            sums = {name: values.nansum() for name, values in facts.items()}
+            counts = {COUNT + name: (~values.isnan()).sum() for name, values in facts.items()}
+            return {"loss": -sums["reward"]} | sums | counts
         known = {name: batch.tensor(list(itertools.chain(*(row[name] for row in rows)))) for name in rows[0]}
         return {name: values.sum() for name, values in self.objective(model(batch), known).items()}
+
+    def summarise(self, means: dict[str, Any]) -> dict[str, float]:
+        """Each mean is over the answers that have such a value. With none judged, the reward is 0."""
+        shares = {name: means.get(COUNT + name, 1) for name in means if not name.startswith(COUNT)}
+        found = {name: means[name] / share for name, share in shares.items() if share}
+        return found | {"loss": -found.get("reward", 0.0), "reward": found.get("reward", 0.0)}

@@ -1,80 +1,79 @@
-"""What an answer is worth: by a user's function, or by a reward model."""
+"""What an answer is worth: the sum of what users' functions and reward models give it."""
 
+import collections
 import contextlib
-import copy
-import inspect
 import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from loratrain import InputError
 from loratrain.plugins import Run, _loading
+from loratrain.plugins.tasks._answers import Answer as Answer
+from loratrain.plugins.tasks._answers import finite
 from loratrain.plugins.tasks._labelled import encoder_for, unmarked
+from loratrain.plugins.tasks._reference import from_all_ranks
+from loratrain.plugins.tasks._reward_functions import Function
 from loratrain.prepare.examples import Dropped, Example
-from loratrain.prepare.functions import UserFunction, names_a_function
+from loratrain.prepare.functions import names_a_function
 from loratrain.prepare.layouts import Conversation
-from loratrain.prepare.messages import Message
-from loratrain.prepare.values import Row, plain_name
+
+Reward = Callable[[list[Answer]], list[float]]  # NaN for an answer that it does not judge
 
 
-@dataclass
-class Answer:
-    messages: list[Message]  # the prompt
-    row: Row
-    tokens: list[int]
-    text: str  # without the token that ends it
+def reward(run: Run, choice: str, flag: str, modules: dict[Path, ModuleType] | None = None) -> Reward:
+    """`modules` collects the files that have been imported, so that each is run once."""
+    return Function(choice, flag, run, modules) if names_a_function(choice) else RewardModel(run, choice, flag)
 
 
-def reward(run: Run, choice: str, flag: str) -> Callable[[list[Answer]], list[float]]:
-    return Function(choice, flag) if names_a_function(choice) else RewardModel(run, choice, flag)
+class Judgement:
+    """The rewards' sum for one batch of answers, which keeps each one's part for the metrics."""
 
-
-class Function:
-    """reward(completion, ...) is called for each answer; with `completions`, as TRL has it, once with lists."""
-
-    def __init__(self, choice: str, flag: str) -> None:
-        self.function, self.name = UserFunction(choice, "reward", flag), f"{flag} {choice}"
-        self.wanted = inspect.signature(self.function.function).parameters
-        self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.wanted.values())
-        self.takes_lists = "completions" in self.wanted
-
-    def arguments(self, answer: Answer) -> dict[str, Any]:
-        prompt: Any = answer.messages[-1]["content"]
-        offered = {plain_name(name): value for name, value in answer.row.items()} | answer.row
-        ours = {"prompt": prompt, "completion": answer.text}
-        if self.takes_lists:
-            as_chat = isinstance(offered.get("prompt"), list)
-            reply = [{"role": "assistant", "content": answer.text}] if as_chat else answer.text
-            ours = {"prompts": answer.messages if as_chat else prompt, "completions": reply}
-        offered |= ours | {"completion_ids": answer.tokens, "messages": answer.messages, "row": answer.row}
-        for name, parameter in self.wanted.items():
-            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if name not in offered and is_named and parameter.default is parameter.empty:
-                raise InputError(
-                    f"{self.name} takes {name}, which the row of {prompt[:60]!r} lacks. "
-                    f"It can take: {', '.join(offered)}."
-                )
-        return {name: value for name, value in offered.items() if self.takes_all or name in self.wanted}
+    def __init__(self, rewards: Sequence[Reward]) -> None:
+        self.rewards = rewards
+        self.parts = np.zeros((len(rewards), 0))  # [rewards, this rank's answers]
+        self.logged: dict[str, list[float]] = collections.defaultdict(list)
 
     def __call__(self, answers: list[Answer]) -> list[float]:
-        calls = [copy.deepcopy(self.arguments(answer)) for answer in answers]  # which it may change
-        with self.function.blamed():
-            if self.takes_lists:
-                names = {name for call in calls for name in call}
-                values = list(self.function.function(**{name: [call.get(name) for call in calls] for name in names}))
-            else:
-                values = [self.function.function(**call) for call in calls]
-        if len(values) != len(answers):
-            raise InputError(f"{self.name} gave {len(values)} rewards for {len(answers)} answers. Return one for each.")
-        return [finite(value, answer, self.name) for value, answer in zip(values, answers, strict=True)]
+        """NaN for an answer that none of them judges."""
+        with ThreadPoolExecutor() as pool:  # async functions wait side by side; the others need the main thread
+            started = {id(one): pool.submit(one, answers) for one in self.rewards if getattr(one, "is_async", False)}
+            done = {id(one): one(answers) for one in self.rewards if id(one) not in started}
+            done |= {key: future.result() for key, future in started.items()}
+        self.parts = np.array([done[id(one)] for one in self.rewards], float)
+        for one in self.rewards:
+            for name, values in getattr(one, "logged", {}).items():
+                self.logged[name] += values
+        totals: list[float] = np.where(np.isnan(self.parts).all(0), math.nan, np.nansum(self.parts, 0)).tolist()
+        return totals
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        """By name, a value or NaN for each answer of all ranks, which must all call this."""
+        parts_by_rank, logged_by_rank = zip(*from_all_ranks((self.parts, self.logged)), strict=True)
+        parts = np.concatenate(parts_by_rank, axis=1)
+        found = {f"rewards/{label}/mean": values for label, values in zip(self.labels(), parts, strict=True)}
+        for name in sorted({name for logged in logged_by_rank for name in logged}):
+            values = [value for logged in logged_by_rank for value in logged.get(name, ())]
+            found.setdefault(f"rewards/{name}", np.full(parts.shape[1], np.mean(values)))
+        return found
+
+    def labels(self) -> list[str]:
+        labels, seen = [], collections.Counter[str]()
+        for one in self.rewards:
+            label = getattr(one, "label", "reward")
+            seen[label] += 1
+            labels.append(label if seen[label] == 1 else f"{label}-{seen[label]}")
+        return labels
 
 
 class RewardModel:
     """Whole on every rank, with its own tokenizer and template."""
+
+    label = "model"
 
     def __init__(self, run: Run, choice: str, flag: str) -> None:
         self.name = f"{flag} {choice}"
@@ -104,10 +103,3 @@ class RewardModel:
             self.has_warned, limit = True, self.encoder.max_length
             print(f"warning: {self.name} reads only {limit:,} tokens, and misses some answers' ends.", file=sys.stderr)
         return [finite(value, answer, self.name) for value, answer in zip(values, answers, strict=True)]
-
-
-def finite(value: Any, answer: Answer, name: str) -> float:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, str) and math.isfinite(float(value)):
-            return float(value)
-    raise InputError(f"{name} gave {value!r:.40} for the answer {answer.text[:80]!r}. A reward is a finite number.")

@@ -37,12 +37,14 @@ class Grpo(_on_policy.OnPolicy):
         from loratrain.data import sequences_of
         from loratrain.plugins.tasks._reference import outputs
 
-        groups = rewards.reshape(-1, self.samples)
-        advantages = groups - groups.mean(1, keepdims=True)
-        advantages /= groups.std(1, ddof=1, keepdims=True) + 1e-4 if self.scale else 1
+        groups = np.ma.masked_invalid(rewards.reshape(-1, self.samples))  # an unjudged answer is no part of its group
+        relative = groups - groups.mean(1, keepdims=True)
+        if self.scale:
+            relative /= groups.std(1, ddof=1, keepdims=True) + 1e-4
+        advantages = relative.filled(0.0)
         lengths = [int(answer.trained.sum()) for answer in sequences_of(step.examples)]
         found["advantages"] = list(map(np.full, lengths, advantages.flatten()))
-        step.metrics["flat_groups"] = float((np.ptp(groups, axis=1) == 0).mean())  # from which nothing is learnt
+        step.metrics["flat_groups"] = float((groups.ptp(1).filled(0) == 0).mean())  # from which nothing is learnt
         if self.passes > 1:  # with one, the policy that sampled is the one in the loss
             found["old"] = yield from outputs(run, step)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -46,14 +47,17 @@ class Ppo(_on_policy.OnPolicy):
 
         sampled = yield from outputs(run, step)
         found["old"], found["values"] = ([x[:, column].astype(float) for x in sampled] for column in (0, 1))
-        advantages = []
+        advantages, is_judged = [], ~np.isnan(rewards)
         for number, (old, values) in enumerate(zip(found["old"], found["values"], strict=True)):
             earned = -self.kl * (old - found["reference"][number]) if self.kl else np.zeros(len(old))
             earned[-1] += rewards[number]
-            advantages.append(self.advantages(earned, values))
+            advantages.append(self.advantages(earned, values) if is_judged[number] else np.zeros(len(old)))
         found["returns"] = list(map(np.add, advantages, found["values"]))
-        everything = np.concatenate(advantages)
-        found["advantages"] = [(x - everything.mean()) / (everything.std() + 1e-8) for x in advantages]
+        if is_judged.any():
+            everything = np.concatenate(list(itertools.compress(advantages, is_judged)))
+            for number in np.flatnonzero(is_judged):
+                advantages[number] = (advantages[number] - everything.mean()) / (everything.std() + 1e-8)
+        found["advantages"] = advantages
 
     def advantages(self, earned: np.ndarray, values: np.ndarray) -> np.ndarray:
         surprises: np.ndarray = earned + self.gamma * np.append(values[1:], 0) - values
