@@ -159,7 +159,8 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
     tokenizer, supplied = origin.tokenizer, hook("build_model")
     if "gemma" in str(origin.settings.get("model_type")) and (config.precision, run.dtype) == ("auto", torch.float16):
         raise InputError("Gemma's activations overflow in fp16, and this card has no bf16. Use --precision fp32.")
-    if run.device.type == "cuda" and (config.quant.type in ("nf4", "fp4") or config.optim.type == "adamw8bit"):
+    uses_bitsandbytes = config.quant.type in ("nf4", "fp4") or (training and config.optim.type == "adamw8bit")
+    if uses_bitsandbytes and run.device.type == "cuda":
         from loratrain.fused import bnb
 
         bnb.require_its_library()

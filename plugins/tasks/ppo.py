@@ -55,7 +55,7 @@ class Ppo(_on_policy.OnPolicy):
         found["returns"] = list(map(np.add, advantages, found["values"]))
         if is_judged.any():
             everything = np.concatenate(list(itertools.compress(advantages, is_judged)))
-            for number in np.flatnonzero(is_judged):
+            for number in np.flatnonzero(is_judged).tolist():
                 advantages[number] = (advantages[number] - everything.mean()) / (everything.std() + 1e-8)
         found["advantages"] = advantages
 
