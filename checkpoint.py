@@ -556,7 +556,7 @@ class Saver:
                     yield next(file_names), piece
                     piece, size = {}, 0
             if piece and as_adapter:
-                piece |= {key: piece[original].clone() for key, original in self.network.tied_keys().items()}
+                piece |= self.network.rest_of_adapter(piece)
             if piece:
                 yield "adapter_model.safetensors" if as_adapter else next(file_names), piece
         for number, (name, values) in enumerate(self.run.tensors.items() if self.run.rank == 0 else ()):
@@ -581,7 +581,7 @@ class Saver:
                     files["adapter_config.json"] = sha256(folder / "adapter_config.json")
                 while not isinstance(piece := pieces.get(), bool):
                     name, tensors = piece
-                    if not all(np.isfinite(values.numpy()).all() for values in tensors.values()):
+                    if not all(np.isfinite(values.float().numpy()).all() for values in tensors.values()):
                         raise RunError(
                             f"Step {state['step']} is not saved: its values are not finite. Lower --optim.lr."
                         )

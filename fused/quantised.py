@@ -25,7 +25,7 @@ def quantise(weight: Tensor, kind: str, double: bool, device: torch.device) -> t
         values = weight.to(device, torch.float32)
         peaks = values.abs().amax(1, keepdim=True).clamp_(min=1e-30)
         return (values * (127 / peaks)).round_().to(torch.int8).flatten(), [peaks / 127]
-    import bitsandbytes.functional as bnb
+    from loratrain.fused.bnb import functional as bnb
 
     # In slices, since the CPU kernel takes many times its input in memory.
     slices = (part.to(device, torch.float32) for part in weight.reshape(-1).split(2**20))
@@ -45,7 +45,7 @@ def dequantise(
 ) -> Tensor:
     if kind == "int8":
         return codes.view(torch.int8).view(shape).to(dtype).mul_(scales[0])
-    import bitsandbytes.functional as bnb
+    from loratrain.fused.bnb import functional as bnb
 
     absmax = scales[0]
     if len(scales) > 1:
@@ -127,7 +127,7 @@ def triton_dequantise(
 @functools.cache
 def _levels(kind: str, device: torch.device) -> Tensor:
     """What each of the 16 codes stands for."""
-    import bitsandbytes.functional as bnb
+    from loratrain.fused.bnb import functional as bnb
 
     levels: Tensor = bnb.get_4bit_type(kind, device="cpu")
     return levels.to(device)

@@ -124,6 +124,8 @@ class Export(Plugin):
         if network.shape.family in pretrained.FAMILIES:
             settings.pop("auto_map", None)  # its code was never fetched, and transformers needs none
             settings["tie_word_embeddings"] = not any("lm_head.weight" in keys for keys in shards)
+        elif network.has_own_head():
+            settings["tie_word_embeddings"] = False
         if origin.is_blank:
             settings |= dict.fromkeys(("bos_token_id", "eos_token_id"), encoder.tokenizer.eos)
         if head:

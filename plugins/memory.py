@@ -199,7 +199,8 @@ class Estimate(Footprint):
         self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())
         super().__init__(run, self.longest)
         self.runtime = in_use + (0.3 if run.device.type == "cuda" else 0.2) * GB  # what is yet to be imported
-        if self.thawed or config.lora.full_modules or run.origin.tokenizer.trained_ids:  # the head's gradient, by lots
+        trains_head = config.lora.full_modules or run.origin.tokenizer.trained_ids or run.origin.adapter_changes_tables
+        if self.thawed or trains_head:  # the head's gradient, by lots
             self.fixed += shape.vocabulary * (12 * 256 + 8 * shape.width)
 
         sample = [rows[number] for number in range(0, len(rows), max(1, len(rows) // 64))]

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from loratrain import InputError, Preempted, user_path
@@ -19,12 +20,13 @@ def names_a_function(text: str) -> bool:
 class UserFunction:
     """FILE.py:NAME; or FILE.py, for its function of the usual name or else its only one."""
 
-    def __init__(self, choice: str, usual_name: str, flag: str) -> None:
+    def __init__(self, choice: str, usual_name: str, flag: str, modules: dict[Path, ModuleType] | None = None) -> None:
         file, name = choice.rsplit(":", 1) if re.search(r"\.py:\w+$", choice) else (choice, "")
         self.path, self.flag = Path(os.path.realpath(user_path(file))), flag  # resolve() raises for a loop of links
         if self.path.suffix != ".py" or not self.path.is_file():
             raise InputError(f"{flag} {choice}: no such Python file. Name one that defines {usual_name}().")
-        module = import_file(self.path, flag.rpartition(".")[2])
+        modules = {} if modules is None else modules  # given, the functions of one file share its state
+        module = modules[self.path] = modules.get(self.path) or import_file(self.path, flag.rpartition(".")[2])
         own = [
             key
             for key, value in vars(module).items()

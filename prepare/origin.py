@@ -9,6 +9,7 @@ from typing import Any
 from loratrain import InputError, user_path
 from loratrain.config import Config
 from loratrain.prepare import chat_options
+from loratrain.prepare.adapter_tables import adapter_vocabulary, trained_tokens
 from loratrain.prepare.arguments import convert
 from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
@@ -109,6 +110,10 @@ class Origin:
         return Head.read(self.settings) if has_one else None
 
     @functools.cached_property
+    def adapter_changes_tables(self) -> bool:
+        return bool(self.adapter and (trained_tokens(self.peft) or adapter_vocabulary(self.adapter)))
+
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         data, lora = self.config.data, self.config.lora
         other = Repository(data.tokenizer, "--data.tokenizer") if data.tokenizer else None
@@ -125,9 +130,9 @@ class Origin:
             raise InputError(
                 "--lora.chat-tokens finds no special token in the chat template. Add --data.chat-template chatml."
             )
-        indices = self.peft.get("trainable_token_indices") or []
-        indices = [id for ids in indices.values() for id in ids] if isinstance(indices, dict) else indices
-        tokenizer.add(new, max([self.record.get("vocabulary", 0), *(id + 1 for id in indices)]))
+        if self.adapter and (vocabulary := adapter_vocabulary(self.adapter)):
+            tokenizer.model_config["vocab_size"] = vocabulary
+        tokenizer.add(new, max([self.record.get("vocabulary", 0), *(id + 1 for id in trained_tokens(self.peft))]))
         return tokenizer
 
 

@@ -111,6 +111,8 @@ def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) 
         if owner in ("embedding", "head") and len(values) == stored_vocabulary < len(empty):  # added tokens
             mean = values.mean(0, dtype=torch.float32).to(values.dtype)
             values = torch.cat([values, mean.expand(len(empty) - len(values), -1)])
+        if owner in ("embedding", "head") and len(values) == stored_vocabulary:  # an adapter may have dropped the last
+            values = values[: len(empty)]
         if values.shape != empty.shape:
             raise InputError(
                 f"{name}: {key} has the shape {list(values.shape)}, but config.json gives {list(empty.shape)}."
@@ -123,7 +125,7 @@ def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) 
 
 
 def _take_4bit(module: nn.Module, codes: Tensor, parts: dict[str, Tensor]) -> None:
-    import bitsandbytes.functional as bnb
+    from loratrain.fused.bnb import functional as bnb
 
     key = next(iter(parts))
     state = bnb.QuantState.from_dict({name: values.clone() for name, values in parts.items()}, torch.device("cpu"))
