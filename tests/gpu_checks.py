@@ -92,6 +92,7 @@ class Checks:
     def more(self):
         return [
             *self.curves(MORE),
+            ("8-bit optimizer resumes exactly", "bitsandbytes", self.exact_resume),
             ("two ranks on one card", "flash", self.two_ranks_on_one_card),
             ("two ranks over NCCL", "two-cards", self.two_ranks),
         ]
@@ -135,6 +136,13 @@ class Checks:
         flags = self.flags(FP32, f"--device {self.device}")
         self.train([*flags, "--max-steps", 3], "resumed")
         return self.compare(self.train(flags, "resumed"), self.flags(), 1e-4, ("loss", "grad_norm"))
+
+    def exact_resume(self):
+        flags = self.flags(FP32, f"--device {self.device} --deterministic --optim.type adamw8bit")
+        flags += ["--model.adapter", None, "--lora.r", 64]  # large enough to be kept in 8 bits
+        self.train([*flags, "--max-steps", 3], "8-bit-resumed")
+        found, expected = (self.train(flags, folder) for folder in ("8-bit-resumed", "8-bit"))
+        torch.testing.assert_close(helpers.adapter_weights(found), helpers.adapter_weights(expected), atol=0, rtol=0)
 
     def objective(self, task, precision, tolerance):
         flags = [*self.flags(), *task_flags(task, self.scratch), "--max-steps", 2, "--optim.lr", 1e-4]
