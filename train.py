@@ -54,6 +54,7 @@ from loratrain.prepare.storage import cache_root, naming_the_path
 from loratrain.pretrained.weights import Checksum
 
 PATIENCE = datetime.timedelta(hours=2)  # for another rank, which may be downloading or tokenising
+DEVICE_FILES = Path("/dev")
 MAX_SKIPPED_STEPS = 5  # in a row, once fp16's loss scale can fall no further
 
 
@@ -111,8 +112,16 @@ def join(config: Config, store: dist.Store) -> Run:
 
     precision = tuning.fastest_precision(device, world_size) if config.precision == "auto" else config.precision
     run = Run(config, config.folder(), rank, world_size, device, pretrained.DTYPES[precision], store)
+    if config.device == "auto" and device.type == "cpu" and was_given_a_card():
+        problem = "this job has a GPU that torch can't use, so it runs on the CPU"
+        print(f"warning: {problem}. Check torch's build and the driver, or give --device cpu.", file=sys.stderr)
     run.result["chosen"] = {"device": device.type, "precision": precision, "threads": torch.get_num_threads()}
     return run
+
+
+def was_given_a_card() -> bool:
+    """By a scheduler or a container runtime, or simply by being on such a machine."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def same_on_all_ranks(fingerprint: str) -> bool:

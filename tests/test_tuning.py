@@ -5,12 +5,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from loratrain import InputError, data, fused, lora, tuning
-from loratrain.config import Config
+from loratrain import InputError, data, fused, lora, train, tuning
+from loratrain.config import Config, parse
 from loratrain.fused import checks, launching, products
 from loratrain.plugins import Run
 
-from helpers import CPU, assert_same_run, command, curve, our_model, random_examples, result, train_here
+from helpers import (
+    CPU,
+    assert_same_run,
+    command,
+    curve,
+    our_model,
+    random_examples,
+    result,
+    same_environment,
+    train_here,
+)
 
 ALL = ["dequantise", "loss", "rms_norm", "rope", "swiglu"]
 
@@ -182,3 +192,14 @@ def test_a_bf16_file_stays_narrow_under_fp32_with_the_same_numbers(tiny, models,
     wide = train_here(*tiny, "--plugins", "own.py", "--output-dir", "wide")
     assert stored == [torch.bfloat16, torch.float32]
     assert_same_run(narrow, wide)
+
+
+def test_a_card_that_torch_cannot_use_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(train, "DEVICE_FILES", tmp_path)
+    (tmp_path / "nvidia0").touch()
+    for visible, flags, warns in (("0", [], True), ("0", ["--device", "cpu"], False), ("", [], False)):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        with same_environment():
+            train.join(parse(flags), train.meet())
+        assert ("has a GPU that torch can't use" in capsys.readouterr().err) == warns
