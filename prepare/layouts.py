@@ -125,7 +125,7 @@ def interpret(columns: Columns, wanted: str = "auto") -> Content:
     chat = None if data.template else columns.chosen("input", MESSAGES)
     if wanted == "messages" or (wanted == "auto" and chat and _is_whole_chat(columns, chat)):
         chat = _need(chat, "messages", columns)
-        return _conversation(columns, messages.conversation(columns.take(chat), chat))
+        return conversation_of(columns, messages.conversation(columns.take(chat), chat))
 
     if data.template:  # first, so that a column that it prints is not the response too
         columns.fill(data.template, "--data.template")
@@ -139,7 +139,7 @@ def interpret(columns: Columns, wanted: str = "auto") -> Content:
         answered = list(columns.used)
         prompt = _need(_prompt(columns), "prompt", columns)  # last, so that it can't take the response's column
         columns.used.sort(key=answered.__contains__)
-        return _conversation(columns, _context(prompt) + reply)
+        return conversation_of(columns, _context(prompt) + reply)
 
     if wanted == "labelled" or columns.has(LABELS):
         value, label = label_of(columns, LABELS + WEAK_LABELS * (wanted == "labelled")), columns.used[-1]
@@ -166,7 +166,7 @@ def asked(columns: Columns) -> Conversation:
     turns = _need(_prompt(columns), "prompt", columns)
     while len(turns) > 1 and turns[-1]["role"] == "assistant":
         turns.pop()
-    return _conversation(columns, turns)
+    return conversation_of(columns, turns)
 
 
 def _need(found: Any, what: str, columns: Columns) -> Any:
@@ -222,7 +222,8 @@ def _system(columns: Columns) -> list[Message]:
     return [{"role": "system", "content": text}] if text else []
 
 
-def _conversation(columns: Columns, turns: list[Message]) -> Conversation:
+def conversation_of(columns: Columns, turns: list[Message]) -> Conversation:
+    """These turns, with the row's system prompt, tools and options."""
     chat = Conversation(turns if turns[0]["role"] == "system" else _system(columns) + turns)
     if name := columns.find(("tools", "functions")):
         chat.tools = messages.tool_list(columns.take(name), name)
@@ -267,5 +268,5 @@ def _preference(columns: Columns) -> Preference:
         pair = ([opening, {"role": "assistant", "content": text[cut:]}] for text in texts)
         return Preference(*(Conversation(turns, verbatim=True) for turns in pair))
     prompt = _context(_need(prompt, "prompt, and the pair's conversations open differently", columns))
-    shared_part = _conversation(columns, prompt)  # once: a column that is taken is not found again
+    shared_part = conversation_of(columns, prompt)  # once: a column that is taken is not found again
     return Preference(*(replace(shared_part, messages=shared_part.messages + side) for side in (chosen, rejected)))

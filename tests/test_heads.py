@@ -13,6 +13,9 @@ import torch
 import transformers
 
 from loratrain import InputError
+from loratrain.config import parse
+from loratrain.launch import trained
+from loratrain.plugins.tasks._rewards import Answer, RewardModel
 
 from helpers import chat, command, curve, prepared, result, save_adapter, saved_steps, train_here, write_rows
 from objectives import labelled, task_flags
@@ -100,6 +103,10 @@ def test_a_reward_model_learns_to_prefer_the_chosen(llama, capsys):
     assert json.loads(command(capsys, "eval", run / "adapter", "--data.path", "reward.jsonl"))["accuracy"] > 0.8
     with pytest.raises(InputError, match="trained on chats, and these rows read as text"):
         predicted(capsys, run)
+
+    judge = RewardModel(trained.start(parse(["--model.name", str(llama)])), str(run / "adapter"), "--grpo.reward")
+    answer = Answer(chat("cat")["messages"], {"tools": [{"name": "find_cats"}]}, [], "dog")
+    assert "find_cats" in judge.encoder.tokenizer.decode(judge.example(answer).tokens.tolist())
 
 
 def test_a_text_that_ends_in_the_pad_token_scores_as_in_peft(models, capsys):

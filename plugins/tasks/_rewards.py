@@ -20,7 +20,7 @@ from loratrain.plugins.tasks._reference import from_all_ranks
 from loratrain.plugins.tasks._reward_functions import Function
 from loratrain.prepare.examples import Dropped, Example
 from loratrain.prepare.functions import names_a_function
-from loratrain.prepare.layouts import Conversation
+from loratrain.prepare.layouts import Columns, conversation_of
 
 Reward = Callable[[list[Answer]], list[float]]  # NaN for an answer that it does not judge
 
@@ -94,7 +94,8 @@ class RewardModel:
             if not self.reads_chats:
                 return unmarked(self.encoder, answer.text)
             turns = [turn | {"weight": 0} for turn in answer.messages]
-            return unmarked(self.encoder, Conversation([*turns, {"role": "assistant", "content": answer.text}]))
+            turns.append({"role": "assistant", "content": answer.text})
+            return unmarked(self.encoder, conversation_of(Columns(answer.row, self.encoder.data), turns))
         return Example(np.array([self.encoder.tokenizer.eos or 0], np.int32), np.zeros(1, bool))  # an empty text
 
     def __call__(self, answers: list[Answer]) -> list[float]:
