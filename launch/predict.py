@@ -110,6 +110,15 @@ def write(file: TextIO, rows: Iterator[Row], columns: list[str] | None) -> None:
     csv.writer(file).writerows([cell(row.get(name)) for name in columns] for row in rows)
 
 
+def holds_something_else(path: Path) -> bool:
+    """Only earlier predictions are replaced. Their first line has a column of that name, as CSV or as JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        line = file.readline()
+    return bool(line) and not re.search(rb'prediction(": |(,(new_)*confidence)?\r\n)', line)
+
+
 def main(argv: Sequence[str], prog: str) -> None:
     config = trained.parse_command(argv, prog, PredictConfig)
     if not config.data.path:
@@ -120,6 +129,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     predictor = Predictor(trained.start(config))
     if any(isinstance(file, Path) and file.resolve() == target.resolve() for file in predictor.files):
         raise InputError(f"--output {target} is the data itself. Choose another name.")
+    if config.output and holds_something_else(target):
+        raise InputError(f"--output {target} is there, and holds no predictions. Choose another name, or remove it.")
 
     columns: dict[str, None] = {}
     count = 0

@@ -66,3 +66,9 @@ def test_predict_keeps_blank_rows_in_their_places(llama, capsys):
         found.append([json.loads(line)["confidence"] for line in lines])
     assert [confidence is None for confidence in found[0]] == [False, True, True, False]
     assert found == [found[0]] * len(files)
+
+    for name in ("out.csv", "out.jsonl") * 2:  # its own earlier output is replaced, and no other file
+        command(capsys, "predict", run, "--data.path", "one.csv", "--output", name)
+    with pytest.raises(InputError, match="holds no predictions"):
+        command(capsys, "predict", run, "--data.path", "one.csv", "--output", "two.csv")
+    assert Path("two.csv").read_text() == files["two.csv"]
