@@ -433,6 +433,8 @@ def _compare(earlier: State, run: Run, where: Path) -> str:
         starts = ("task", task) if part == "task" else FINGERPRINTS[part]
         sources = {"data": "--data.path", "model": "--model.name"}
         cause = changes(starts) or f"the content of {sources.get(part, 'a file or a variable')} has changed"
+        if part == "data" and not changes(starts):
+            cause += ", or this version of loratrain reads it better than the one that began the run"
         raise _another_run(where, f"another run, whose {part} differs: {cause}")
     unchecked = () if "checksums" in _result_in(earlier) else ("model.adapter",)
     return changes(("optim.", "lora.dropout", "seed", task, *unchecked))

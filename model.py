@@ -420,7 +420,7 @@ class Decoder(nn.Module):
 
 def sample(logits: Tensor, temperature: float, top_p: float, draws: Tensor | None = None) -> Tensor:
     """`draws`, a number in [0, 1) for each row, makes a row's token independent of the other rows."""
-    if not temperature:
+    if temperature < 1e-9:  # dividing by less could overflow
         return logits.argmax(-1)
     chances = (logits / temperature).softmax(-1)
     if top_p < 1:
@@ -459,7 +459,7 @@ def decode(
             distinct: dict[tuple[int, ...], int] = {}
             lines = [distinct.setdefault(tuple(row), len(distinct)) for row in rows.values()]
             new, lengths = list(distinct), list(map(len, distinct))
-            cache = KeyValueCache(max(map(len, prompts)) + max_tokens)
+            cache = KeyValueCache(min(max(map(len, prompts)) + max_tokens, shape.max_positions))
         documents = Documents.of(list(map(len, new)), lengths)
         positions = [place for part, end in zip(new, lengths, strict=True) for place in range(end - len(part), end)]
         tokens, last = torch.tensor([token for part in new for token in part]), documents.bounds[1:].long() - 1

@@ -63,7 +63,10 @@ class Shown:
                 result = result or (found := json.loads(path.read_bytes())).get("result", found)
         last_step = max((points[-1][0] for points in curves.values()), default=0)
         name = hidden(folder.resolve().name)
-        return cls(name, settings, {"status": "unfinished", "step": last_step} | (result or {}), curves)
+        result = {"status": "unfinished", "step": last_step} | (result or {})
+        if not all(isinstance(result.get(key, 0), int) for key in ("step", "total_steps")):
+            raise InputError(f"{folder / 'result.json'} is damaged: its steps are no numbers. Move it away.")
+        return cls(name, settings, result, curves)
 
     def facts(self) -> dict[str, Any]:
         result, speeds = self.result, sorted(speed for _, speed in self.curves.get("tokens_per_s", []))

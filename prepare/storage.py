@@ -34,6 +34,11 @@ def naming_the_path() -> Iterator[None]:
             remedy = "Check its permissions" if error.errno in NOT_ALLOWED else "Check the path"
             raise InputError(f"Cannot use {error.filename}: {error.strerror}. {remedy}.") from error
         raise
+    except RuntimeError as error:  # how Path.resolve reports a loop of links
+        cause = error.__context__
+        if isinstance(cause, OSError) and cause.errno == errno.ELOOP:
+            raise InputError(f"Cannot use {cause.filename}: {cause.strerror}. Check the path.") from error
+        raise
 
 
 def cache_root(data: Data) -> Path:

@@ -105,6 +105,8 @@ def too_deep() -> InputError:
 
 def plain_value(value: Any, depth: int = 0, drop_nulls: bool = False) -> Any:
     """A value from Arrow or from a user's reader, as JSON would have given it."""
+    if isinstance(value, int) and value.bit_length() > 10_000:  # Python refuses to print much more
+        raise InputError("the row has a number of over 3,000 digits. Write it as a string.")
     if value is None or isinstance(value, str | int | bytes):
         return value
     if isinstance(value, float):

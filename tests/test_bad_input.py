@@ -15,7 +15,7 @@ from loratrain import InputError
 from loratrain.config import parse
 from loratrain.launch import cli
 
-from helpers import command, prepared, same_environment, words
+from helpers import command, prepared, same_environment, save_adapter, words
 
 
 def aliases(kind):
@@ -81,6 +81,9 @@ def test_json_as_a_config_keeps_its_emoji():
         (f"prepare --model.name {'n' * 300}", "File name too long"),
         (f"eval {'n' * 300}", "File name too long"),
         ("status loop", "Too many levels of symbolic links"),
+        ("merge adapter --output-dir loop", "Too many levels of symbolic links"),
+        ("report odd", "its steps are no numbers"),
+        ("prepare --model.name base --data.path reader.py --data.reader reader.py", "over 3,000 digits"),
         ("prepare --model.name base --data.filter loop", "no such Python file"),
         ("prepare --model.name base --data.path http://[", "host is not valid"),
         ("prepare --model.name base --data.encoding idna", "no such encoding"),
@@ -91,23 +94,35 @@ def test_json_as_a_config_keeps_its_emoji():
         ("prepare --model.name edited", "vocab_size must be a whole number"),
         ("prepare --model.name labelled", "id2label must give each output's number a name"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_command_ends_in_one_message(llama, capsys, monkeypatch, line, message):
     Path("loop").symlink_to("loop")
     Path("base").symlink_to(llama)
     pq.write_table(pa.table({"text": ["a"], "day": pa.array([2**30], pa.date32())}), "far.parquet")
     pq.write_table(pa.table([["a"], ["b"]], ["text", "text"]), "twice.parquet")
+    if "adapter" in line:
+        save_adapter(llama, "adapter")
+    Path("odd").mkdir()
+    Path("odd/config.yaml").write_text("seed: 0")
+    Path("odd/result.json").write_text('{"status": "finished", "step": "last"}')
+    Path("reader.py").write_text("def read(path): yield {'text': 10**5000}")
     Path("saved").mkdir()
     Path("saved/state.json").write_text('{"_data_files": 3}')
     Path(shutil.copytree(llama, "edited"), "config.json").write_text('{"vocab_size": "400"}')
     Path("labelled").mkdir()
     Path("labelled/config.json").write_text('{"id2label": {"yes": 0}}')
     monkeypatch.setattr(sys, "argv", ["loratrain", *line.split()])
+    capsys.readouterr()
     with pytest.raises(SystemExit, match="2"), same_environment():
         cli.main()
-    (said,) = capsys.readouterr().err.splitlines()
+    (said,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Model: ")]
     assert message in said
+
+
+def test_extreme_sampling_settings_are_greedy_and_end_with_the_models_length(talker, capsys):
+    flags = ["generate", "--model.name", talker, "--prompt", "cat"]
+    assert command(capsys, *flags, "--temperature", 1e-320, "--max-tokens", 10**15) == command(capsys, *flags)
 
 
 def test_a_full_output_is_one_message(llama, capsys, monkeypatch):
