@@ -389,6 +389,7 @@ def _to_export_again(run: Run, ended: State, why: str) -> tuple[Checkpoint, str 
         )
     _compare(found.state, run, found.path)
     run.total_steps = ended["total_steps"]
+    run.result["exporting_step"] = ended.get("exporting_step", ended.get("exported_step", ended["step"]))
     run.log(f"{run.folder} has ended, but {why}. Exporting again, from {found.path}.")
     return found, ended["status"] if is_last else None
 
@@ -398,10 +399,10 @@ def _result_in(earlier: State) -> State:
     return earlier["result"] if "format_version" in earlier else earlier
 
 
-def _differing(earlier: State, run: Run) -> str | None:
+def _differing(earlier: State, run: Run, but_for: str | None = None) -> str | None:
     """The first part of FINGERPRINTS in which this run is not the earlier one. All ranks must call it."""
     for part in FINGERPRINTS:
-        if earlier["fingerprints"][part] != run.result["fingerprints"][part]:
+        if part != but_for and earlier["fingerprints"][part] != run.result["fingerprints"][part]:
             return part
     result = _result_in(earlier)
     labels = [one.get("head", {}).get("id2label") for one in (result, run.result)]
@@ -426,18 +427,31 @@ def _compare(earlier: State, run: Run, where: Path) -> str:
         )
 
     task = f"{Path(run.config.task).stem}."
+    is_older = "checksums" not in _result_in(earlier)  # its version read some rows wrongly
     part = _differing(earlier, run)
+    if part == "data" and is_older and not changes(FINGERPRINTS["data"]):
+        _allow_other_tokens(run, where)
+        part = _differing(earlier, run, but_for="data")
     if part == "adapter" and earlier["fingerprints"][part] == run.result["fingerprints"][part]:
         raise _another_run(where, "a run that began from another --model.adapter, or from other weights in it")
     if part:
         starts = ("task", task) if part == "task" else FINGERPRINTS[part]
         sources = {"data": "--data.path", "model": "--model.name"}
         cause = changes(starts) or f"the content of {sources.get(part, 'a file or a variable')} has changed"
-        if part == "data" and not changes(starts):
-            cause += ", or this version of loratrain reads it better than the one that began the run"
         raise _another_run(where, f"another run, whose {part} differs: {cause}")
-    unchecked = () if "checksums" in _result_in(earlier) else ("model.adapter",)
+    unchecked = ("model.adapter",) if is_older else ()
     return changes(("optim.", "lora.dropout", "seed", task, *unchecked))
+
+
+def _allow_other_tokens(run: Run, where: Path) -> None:
+    """Nothing tells corrected rows from edited ones, so the user has to ask for this."""
+    cause = "the content of --data.path has changed, or this version corrects how some of its rows are read"
+    if not run.config.resume:
+        raise InputError(
+            f"{where} was trained on other tokens: {cause}. To go on with today's, add --resume {run.folder}; "
+            "to start again, --fresh."
+        )
+    run.log(f"notice: the run goes on with other tokens: {cause}. It may have seen rows that are now held out.")
 
 
 def _another_run(where: Path, what: str) -> InputError:
@@ -483,6 +497,9 @@ class Saver:
     def go_back(self, chosen: list[Path]) -> Path:
         """Loads the weights of the checkpoint that rank 0 chose for export, if any. Returns the one to export."""
         self.run.result["exported_step"] = self.run.step
+        earlier = self.run.result.get("exporting_step", self.run.step)
+        if not chosen and earlier != self.run.step:  # the plugin that once chose it need not be named again
+            chosen = [path_of(self.run.folder, earlier)]
         for path in from_rank(0, chosen[:1]):
             best = named(self.run, path)
             best.restore(self.backend, self.network, ("weight",))
@@ -511,7 +528,7 @@ class Saver:
         """Returns once the tensors are copied."""
         run, path, started = self.run, self.path(), time.perf_counter()
         with_base(run, CHECKSUM_SECONDS if run.wants_stop == "preempted" else None)
-        left_out = ("fingerprints", "test", "exporting_as")
+        left_out = ("fingerprints", "test", "exporting_as", "exporting_step")
         result = {key: value for key, value in run.result.items() if key not in left_out}
         state = as_json(
             {

@@ -618,6 +618,8 @@ class Trainer:
         if metrics:
             self.weights_were_set = False
             run.result["last"] = metrics
+            if not is_finite(metrics["val_loss"]):
+                run.log(f"warning: the validation loss is not finite at step {run.step}. A run that ends so fails.")
             if metrics["val_loss"] < run.result.get("best", {}).get("val_loss", math.inf):
                 run.result["best"] = metrics
             self.hook("on_eval", metrics)
@@ -625,7 +627,7 @@ class Trainer:
 
     @torch.no_grad()
     def has_finite_outputs(self) -> bool:
-        """On one row. Without validation, no loss has seen the last update."""
+        """On one training row, where no validation vouches for the last update."""
         self.run.model.eval()
         (batch,) = self.run.loader.step([self.run.dataset.train[0]]).passes
         with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
@@ -636,8 +638,10 @@ class Trainer:
         run, metrics = self.run, self.progress.metrics
         if self.vote(may_save=False) in ("preempted", "rejected"):
             return
-        works = is_finite(metrics.get("val_loss", 0)) if run.dataset.val else self.has_finite_outputs()
-        works, last_step_worked = checkpoint.from_rank(0, (works, is_finite(metrics.get("loss", 0))))
+        losses = [metrics.get(name, 0) for name in ("loss", "val_loss")]
+        last_step_worked, validation_worked = checkpoint.from_rank(0, list(map(is_finite, losses)))
+        is_proven = validation_worked and len(run.dataset.val) > 0
+        works = is_proven or checkpoint.from_rank(0, self.has_finite_outputs())
         if not works:
             self.saver.finish()
             raise RunError(
@@ -649,6 +653,12 @@ class Trainer:
             raise RunError(
                 f"The loss is not finite in step {run.step}, the last, so nothing is exported. Check the data, and "
                 f"avoid fp16. The weights are in {self.saver.path()}, and more --max-steps go on from there."
+            )
+        if not validation_worked:
+            self.saver.save(wait=True)
+            raise RunError(
+                "The loss is not finite on the validation rows, so nothing is exported. Check them, and avoid fp16. "
+                f"The weights are in {self.saver.path()}."
             )
 
     def export(self) -> str:
@@ -666,7 +676,8 @@ class Trainer:
         status = self.vote(may_save=False) or "finished"
         if status != "preempted":
             written = checkpoint.from_rank(0, self.hook("build_export", source))
-            run.result.pop("exporting_as", None)  # before a store publishes the result
+            for key in ("exporting_as", "exporting_step"):  # before a store publishes the result
+                run.result.pop(key, None)
             for path in written:
                 self.hook("on_export", path)
         return status

@@ -19,7 +19,7 @@ USUAL_NAMES = re.compile(  # of an export from before there was a list
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
     r"|tokenizer\.json|README\.md|chat_template\.jinja|additional_chat_templates/.*\.jinja"
 )
-EDITABLE = re.compile(r"README\.md|.*config\.json|.*\.jinja|.*\.py")  # people adapt these before they share a model
+EDITABLE = re.compile(r".*config\.json|.*\.jinja|.*\.py")  # people adapt these before they share a model
 
 
 def checksums(folder: Path) -> dict[str, dict[str, Any]]:
@@ -45,6 +45,8 @@ def damage(folder: Path, cache: Path) -> str | None:
     listed = record.get("files", {})
     for name in listed or _needed(folder):
         path = folder / name
+        if name == "README.md":  # the model works without its card
+            continue
         if not path.is_file():
             return f"{path} is missing"
         if listed and not EDITABLE.fullmatch(name):
@@ -94,13 +96,13 @@ def _added(folder: Path) -> list[str]:
 
 
 def _is_changed(folder: Path) -> bool:
-    """True also of what is in an export's place, and is none."""
+    """True also of what is in an export's place and is none, and of one with no list to tell by."""
     if folder.is_symlink() or folder.is_file():
         return True
     record = record_in(folder)
-    if not record:
+    if "files" not in record:
         return bool(_names(folder))
-    present = {name: entry for name, entry in record.get("files", {}).items() if (folder / name).is_file()}
+    present = {name: entry for name, entry in record["files"].items() if (folder / name).is_file()}
     return any(sha256(folder / name) != entry["sha256"] for name, entry in present.items())
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from loratrain import InputError, RunError, checkpoint
 from loratrain.prepare.cache import open_prepared
+from loratrain.prepare.dataset import Dataset
 
 from helpers import (
     MISHAP,
@@ -302,3 +303,15 @@ def test_what_format_1_stored_still_opens_and_goes_on():
     assert curve(run, "loss") == pytest.approx(json.loads((stored / "losses.json").read_text()), rel=1e-5)
     assert not list(run.glob("earlier-*"))
     assert saved_steps(run) == [2, 6]
+
+
+def test_a_format_1_run_whose_rows_now_read_otherwise_goes_on_when_asked(monkeypatch, capsys):
+    stored = Path(shutil.copytree(ROOT / "tests/format-1", "stored"))
+    flags = ["--config", stored / "run/config.yaml"]
+    monkeypatch.setattr(Dataset, "fingerprint", lambda self: "f" * 32)
+    with pytest.raises(InputError, match=r"corrects how some of its rows are read.*add --resume stored/run"):
+        train_here(*flags)
+    with pytest.raises(InputError, match="order differs"):
+        train_here(*flags, "--resume", stored / "run", "--batch-size", 1)
+    assert saved_steps(train_here(*flags, "--resume", stored / "run")) == [2, 6]
+    assert "notice: the run goes on with other tokens" in capsys.readouterr().out

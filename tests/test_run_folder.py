@@ -239,6 +239,18 @@ def test_a_last_step_or_a_test_with_no_finite_loss_fails_and_keeps_the_weights(f
     assert (saved_steps("run"), Path("run/adapter").exists()) == ([2, 3], False)
 
 
+def test_sound_weights_are_saved_when_only_the_validation_is_not_finite(flags, capsys):
+    put(
+        "spoilt.py",
+        "from loratrain.plugins.tasks import sft\nclass Spoilt(sft.Sft):\n    def loss(self, model, batch):\n"
+        "        return {'loss': -model(batch).sum() * (1 if model.training else float('nan'))}\n",
+    )
+    with pytest.raises(RunError, match=r"not finite on the validation rows.*step-000002"):
+        train_here(*flags, "--task", "spoilt.py")
+    assert (saved_steps("run"), Path("run/adapter").exists()) == ([2], False)
+    assert "the validation loss is not finite at step 0" in capsys.readouterr().out
+
+
 # --- Exporting again ---
 
 
@@ -284,6 +296,19 @@ def test_a_finished_run_exports_what_is_cut_or_newly_asked_for_and_trains_nothin
 
     train_here(*flags, "--plugins", "export_best", "--export-best.metric", "lr")
     assert files[0].read_bytes() == (finished / "checkpoints/step-000001/adapter_model.safetensors").read_bytes()
+    best = files[0].read_bytes()
+    train_here(*flags, "--export.what", "both")  # without the plugin that chose it
+    assert (files[0].read_bytes(), result(finished)["exported_step"]) == (best, 1)
+
+
+def test_an_export_with_no_list_is_kept_and_a_missing_card_is_no_damage(finished):
+    (finished / "model/README.md").unlink()
+    assert _exports.damage(finished / "model", Path("cache")) is None
+    without_list(finished / "adapter")
+    put(finished / "adapter/README.md")
+    with _exports.replacing(finished / "adapter", print):
+        pass
+    assert (finished / "earlier-1/adapter/README.md").read_text() == "mine"
 
 
 @pytest.mark.slow
