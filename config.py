@@ -24,9 +24,11 @@ import tyro
 from loratrain import InputError, limits, suggestion, user_path
 from loratrain.plugins import Plugin, Task, load
 from loratrain.prepare.arguments import (
+    PAIRS,
     VARIABLE,
     convert,
     key_of,
+    merged_pairs,
     negated,
     read_settings,
     split_arguments,
@@ -34,6 +36,8 @@ from loratrain.prepare.arguments import (
 from loratrain.prepare.encoding import read_json, read_text
 from loratrain.prepare.flags import Data, Split
 from loratrain.prepare.redaction import REDACTED, as_variables, in_each_text, remember, safe_settings
+from loratrain.prepare.redaction import URL as URL
+from loratrain.prepare.redaction import URL_SECRET as URL_SECRET
 from loratrain.prepare.redaction import without_url_secrets as without_url_secrets
 from loratrain.prepare.scratch import Scratch
 
@@ -372,7 +376,7 @@ class Config:
             for section in sections:
                 branch = branch.setdefault(section, {})
             text = json.dumps(value.name if isinstance(value, enum.Enum) else value, default=str)
-            branch[name] = safe_settings(json.loads(text))
+            branch[name] = safe_settings(json.loads(text), key)
         return tree
 
 
@@ -459,10 +463,12 @@ def _read_given(argv: Sequence[str], schema: type) -> tuple[dict[str, list[str]]
     for key in ("config", "data.path"):  # as after an unset shell variable
         if key in flags and not (flags[key] and all(flags[key])):
             raise InputError(f"{flag(key)} needs a file, and got nothing.")
-    given: dict[str, Any] = {}
-    for path in flags.pop("config", []):
-        given |= read_settings(user_path(path))
-    given = {key: value for key, value in (given | words).items() if key not in flags}
+    layers = [*(read_settings(user_path(path)) for path in flags.pop("config", [])), words]
+    given = {key: value for layer in layers for key, value in layer.items() if key not in flags}
+    pairs = [layer[PAIRS] for layer in (*layers, flags) if PAIRS in layer]
+    if len(pairs) > 1 and pairs[-1]:  # each sets only its own keys; an empty one clears all
+        flags.pop(PAIRS, None)
+        given[PAIRS] = merged_pairs(*pairs)
     in_each_text(remember, [flags, given])
     return flags, given
 

@@ -12,11 +12,11 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from loratrain import InputError
 from loratrain.prepare.encoding import read_yaml
+from loratrain.prepare.redaction import VARIABLE as VARIABLE
 
 ADDING = ("config", "plugins", "without")  # given twice, these add up
 PAIRS = "data.chat_options"  # its values are KEY=VALUE words themselves
 FLAG_BY_SUFFIX = {".yaml": "--config", ".yml": "--config", ".py": "--plugins"}
-VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -43,7 +43,8 @@ def split_arguments(
             key = None
         elif re.fullmatch(r"--[A-Za-z_][\w.-]*|-h", argument):
             key = "help" if argument == "-h" else key_of(argument[2:])
-            flags[key], wants_value = flags.pop(key, []) * (key in ADDING), key not in switches
+            earlier = flags.pop(key, [])
+            flags[key], wants_value = earlier if key in (*ADDING, PAIRS) else [], key not in switches
         elif key is None:
             remedy = "Write settings as --key value or key=value."
             if suffix := re.search(r"\.[A-Za-z]\w*$", argument):
@@ -74,14 +75,26 @@ def read_settings(path: Path) -> dict[str, Any]:
     def leaves(branch: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in branch.items():
             key = key_of(f"{prefix}{name}")
-            if isinstance(value, dict) and key == PAIRS:
-                yield key, [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in value.items()]
-            elif isinstance(value, dict) and key.count(".") < 4:
+            if isinstance(value, dict) and key != PAIRS and key.count(".") < 4:
                 yield from leaves(value, key + ".")
             else:
                 yield key, value
 
-    return dict(leaves(tree, ""))
+    settings = dict(leaves(tree, ""))
+    if isinstance(settings.get(PAIRS), dict):  # no setting's type says what these values are, so YAML's own does
+        pairs = dict(leaves(read_yaml(path, typed=True), ""))[PAIRS]
+        settings[PAIRS] = [f"{name}={_as_word(value)}" for name, value in pairs.items()]
+    return settings
+
+
+def _as_word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def merged_pairs(*layers: Any) -> list[str]:
+    """KEY=VALUE words from several places. The last to set a key wins."""
+    words = [word for layer in layers for word in (_listed(layer) if isinstance(layer, str) else layer or ())]
+    return list({key_of(str(word).partition("=")[0]): word for word in words}.values())
 
 
 def convert(key: str, typed: Any, kind: Any) -> Any:

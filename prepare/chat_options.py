@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from loratrain import InputError
+from loratrain.prepare.arguments import BOOLEANS
 from loratrain.prepare.messages import decoded, tool_list
 
-PYTHON_WORDS = {"True": True, "False": False, "None": None}
 RESERVED = ("messages", "add_generation_prompt")
 
 
@@ -20,7 +20,7 @@ def from_flag(words: Sequence[str]) -> dict[str, Any]:
         key = key.replace("-", "_")
         if not equals or not key.isidentifier():
             raise InputError("--data.chat-options takes KEY=VALUE words, such as enable_thinking=false.")
-        options[key] = PYTHON_WORDS.get(text, text)
+        options[key] = None if text == "None" else BOOLEANS.get(text.lower(), text)
         with contextlib.suppress(ValueError, RecursionError):
             options[key] = json.loads(text)
     return _checked(options, "--data.chat-options")

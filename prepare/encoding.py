@@ -114,10 +114,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, typed: bool = False) -> Any:
     text = read_text(path)
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, BoundedLoader if typed else _TextLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)  # not str(error), which quotes the line: it may hold a secret
         where = f"{path}, line {mark.line + 1}" if mark else path

@@ -57,8 +57,6 @@ class Data:
     """Fixes the split and the order of rows. Default: --seed."""
     chat_template: str | None = None
     """llama3, chatml, none (join prompt and response), or a Jinja file. Default: the model's."""
-    chat_options: tuple[str, ...] = ()
-    """KEY=VALUE variables for the chat template, in training and in sampling, as in enable_thinking=false."""
     tokenizer: str | None = None
     """A Hub id or a folder whose tokenizer and chat template are used in place of the model's."""
     stream: bool = False
@@ -91,6 +89,8 @@ class Data:
     """A table's first row names its columns. With --data.no-header, they are named by number: 1, 2, 3."""
     quote: str = '"'
     """The character around a table's cells that hold the delimiter or a line break."""
+    chat_options: tuple[str, ...] = ()
+    """KEY=VALUE variables for the chat template, in training and in sampling, as in enable_thinking=false."""
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 from loratrain import InputError, suggestion
 from loratrain.prepare import chat_options, messages
+from loratrain.prepare.arguments import BOOLEANS
 from loratrain.prepare.flags import Data
 from loratrain.prepare.messages import Message
 from loratrain.prepare.values import Row, SemicolonRow, as_text, plain_name, with_decimal_point
@@ -236,7 +237,11 @@ def _chosen_column(columns: Columns) -> str | None:
     """Beside a rejected response, a row's own reply is the chosen one."""
     if name := columns.chosen("chosen", CHOSEN):
         return name
-    if columns.has(CHOSEN) or not columns.chosen("rejected", REJECTED):
+    rejected = columns.chosen("rejected", REJECTED)
+    if columns.has(CHOSEN) or not rejected:
+        return None
+    may_be_a_verdict = plain_name(rejected) == "rejected" and not columns.data.columns.rejected
+    if may_be_a_verdict and str(columns.row[rejected]).strip().lower() in BOOLEANS:  # on the row's own reply
         return None
     chat = columns.chosen("input", MESSAGES)
     if chat and messages.turn(columns.row[chat], chat, "user")[-1]["role"] == "assistant":

@@ -10,7 +10,7 @@ from loratrain import InputError, user_path
 from loratrain.config import Config
 from loratrain.prepare import chat_options
 from loratrain.prepare.adapter_tables import adapter_vocabulary, trained_tokens
-from loratrain.prepare.arguments import convert
+from loratrain.prepare.arguments import PAIRS, convert, merged_pairs
 from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.hub import Repository
@@ -82,18 +82,19 @@ class Origin:
                 )
             config.quant.type = stored.get("bnb_4bit_quant_type", "fp4")
             config.quant.double = bool(stored.get("bnb_4bit_use_double_quant"))
-        if not {"data.chat_options", "data.chat_template", "data.tokenizer"} & config.given:
+        if not {"data.chat_template", "data.tokenizer"} & config.given:
             self._take_chat_options()
 
     def _take_chat_options(self) -> None:
         """An export brings the template that it was trained with, and so also that template's options."""
-        source = self.adapter or self.base
-        if self.config.data.chat_options or not (self.adapter or source.folder.is_dir()):
+        config, source = self.config, self.adapter or self.base
+        are_cleared = PAIRS in config.given and not config.data.chat_options
+        if are_cleared or not (self.adapter or source.folder.is_dir()):
             return
         record = self.record or source.json(RECORD) or source.json("checkpoint.json")
         if saved := record.get("settings", {}).get("data", {}).get("chat_options"):
-            self.config.data.chat_options = convert("data.chat_options", saved, tuple[str, ...])
-            self.config.as_typed["data.chat_options"] = saved  # it may read ${VAR}
+            typed = merged_pairs(saved, config.as_typed.get(PAIRS, config.data.chat_options))  # it may read ${VAR}
+            config.data.chat_options, config.as_typed[PAIRS] = convert(PAIRS, typed, tuple[str, ...]), typed
 
     @property
     def about(self) -> dict[str, Any]:

@@ -22,6 +22,12 @@ USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#@:\[]*:(?!\d*[/?#]|\$\{)[^\s/?#@]*[/?
 # A URL may also start with a variable, as in ${SERVER}/rows.jsonl?key=...
 WITH_QUERY = re.compile(r"""((?:\bhf)?://|\$\{\w+\}(?=/))([^\s"<>?#;]*+)([?#;][^\s"<>]*[^\s"<>.,;:)\]'])?""")
 PARAMETER = re.compile(r"([?#;&])([^&#]*)")
+# These settings become tokens, so later commands need them whole, and a link in them is meant to be seen.
+TRAINED_TEXT = ("data.system", "data.template", "data.response_template", "data.chat_options")
+URL = re.compile(r'https?://[^\s"\\]+')
+URL_SECRET = re.compile(
+    r"(?i)(://(?=[^/]*@)|[?&][\w-]*(?:token|sig|key|credential|password)[\w-]*=)(?!\S{0,40}?\$\{)[^@&]+"
+)
 SHORT = 8  # characters. A value with fewer is looked for only as a whole word, and not at all if it is an ordinary one
 
 _variables: set[str] = set()  # the names that this process's settings have read
@@ -82,9 +88,17 @@ def in_each_text(change: Callable[[str], str], tree: Any) -> Any:
     return change(tree) if isinstance(tree, str) else tree
 
 
-def safe_settings(settings: Any) -> Any:
+def without_credentials(text: str) -> str:
+    """Replaces only a URL's user info, and the query values whose names mark them as secret."""
+    text = USER_INFO.sub(lambda found: without_url_secrets(f"://{found[0]}@")[3:-1], text)
+    return URL.sub(lambda url: URL_SECRET.sub(rf"\1{REDACTED}", url[0]), text)
+
+
+def safe_settings(settings: Any, key: str = "") -> Any:
     """As they are saved today. Earlier versions hid less, so what they saved goes through this before any use."""
-    return in_each_text(without_url_secrets, settings)
+    if isinstance(settings, dict):
+        return {name: safe_settings(value, f"{key}.{name}".lstrip(".")) for name, value in settings.items()}
+    return in_each_text(without_credentials if key in TRAINED_TEXT else without_url_secrets, settings)
 
 
 # --- What the settings read ------------------------------------------------------------------------

@@ -89,19 +89,24 @@ def checksums_file(folder: Path) -> Path:
     return folder.with_suffix(".sha256")
 
 
+def _files(folder: Path) -> dict[str, Path]:
+    """By a hash of each name, since a download's name may come from a ${VAR}."""
+    return {key(str(path.relative_to(folder))): path for path in folder.rglob("*") if path.is_file()}
+
+
 def _checksums(folder: Path) -> dict[str, str]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): sha256(path) for path in files}
+    return {name: sha256(path) for name, path in _files(folder).items()}
 
 
 def _is_intact(folder: Path) -> bool:
     """Quick for a large folder, whose files are read only if they were written to since the last look."""
     try:
         checksums = json.loads(checksums_file(folder).read_bytes())
-        return all(sha256(folder / name, folder.parent) == checksum for name, checksum in checksums.items())
+        files = _files(folder)
+        return all(sha256(files[name], folder.parent) == checksum for name, checksum in checksums.items())
     except FileNotFoundError:
         return True
-    except (InputError, OSError, ValueError, AttributeError):
+    except (InputError, OSError, ValueError, AttributeError, KeyError):
         return False
 
 

@@ -12,6 +12,7 @@ import trl
 from loratrain import InputError, model
 from loratrain.config import parse
 from loratrain.launch.preview import highlight
+from loratrain.prepare import chat_options
 from loratrain.prepare.chat import BUILT_IN, PINNED_DATE, ChatTemplate
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.flags import Data
@@ -186,6 +187,9 @@ def test_a_chat_with_a_rejected_response_is_a_pair(load):
     assert re.findall("⟦(.*?)⟧", pairs[0]) == ["4<|im_end|>", "5<|im_end|>"]
     assert pairs == pairs[:1] * len(rows)
     assert trained_texts(load(rows[1:2])) == ["b<|im_end|>", "4<|im_end|>"]  # for SFT it is still a chat
+    for verdict in (True, 0, "No"):
+        with pytest.raises(InputError, match="found no chosen response"):
+            load([{"prompt": "a", "response": "b", "rejected": verdict}], "--task", "dpo")
 
 
 def test_both_sides_of_a_pair_have_the_rows_system_prompt_tools_and_options(load):
@@ -349,6 +353,15 @@ def test_options_end_at_the_next_setting_and_may_be_a_mapping():
     assert parse(["--config", "c.yaml"]).data.chat_options == ("a=1", "b=x y")
 
 
+def test_options_keep_their_types_and_add_up_by_key():
+    Path("c.yaml").write_text("data:\n  chat_options: {a: no, b: {most: 3, strict: true, id: '7'}, c: 1}\n")
+    flags = ["--config", "c.yaml", "--data.chat-options", "c=FALSE", "--data.chat-options", "d=on", 'e="off"']
+    nested = {"most": 3, "strict": True, "id": "7"}
+    expected = {"a": False, "b": nested, "c": False, "d": True, "e": "off"}
+    assert chat_options.from_flag(parse(flags).data.chat_options) == expected
+    assert parse(["--config", "c.yaml", "--data.chat-options"]).data.chat_options == ()
+
+
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
 def test_tools_and_options_reach_a_sampled_prompt(load, task):
     rows = [
@@ -380,12 +393,14 @@ def test_a_runs_options_hold_in_its_samples_and_in_generate(tiny, tmp_path, caps
     for folder in (run, run / "adapter", run / "model"):
         command(capsys, "generate", folder, "--prompt", "a", "--max-tokens", 1)
     asked = functools.partial(theirs, MOODY, chat("a")["messages"])
-    assert prompts == [asked([{"type": "function", "function": {"name": "f"}}], mood="glad")] * 5
+    its_tools = [{"type": "function", "function": {"name": "f"}}]
+    assert prompts == [asked(its_tools, mood="glad")] * 5
 
     prompts.clear()
     file = write_rows("asked.jsonl", [{"prompt": "a", "tools": TOOLS}, {"prompt": "a"}])
-    command(capsys, "generate", run, "--prompts", file, "--max-tokens", 1, "--data.chat-options", "mood=sad")
-    assert prompts == [asked(TOOLS, mood="sad"), asked(mood="sad")]
+    for folder in (run, run / "adapter"):
+        command(capsys, "generate", folder, "--prompts", file, "--max-tokens", 1, "--data.chat-options", "mood=sad")
+    assert prompts == [asked(TOOLS, mood="sad"), asked(its_tools, mood="sad")] * 2
 
 
 # --- Long chats ---

@@ -170,9 +170,18 @@ def test_a_run_with_a_redacted_url_can_be_used_and_says_what_it_lacks(tiny, chat
     command(capsys, "merge", run)
     with pytest.raises(InputError, match=r"a\.jsonl was saved without its secrets\. Give the whole one again"):
         train_here("--config", run / "config.yaml")
-    Path("saved.yaml").write_text(yaml.safe_dump(parse(["--data.system", "See https://host/?q=1"]).saved()))
-    with pytest.raises(InputError, match=r"--data\.system was saved without a part of a URL"):
-        parse(["--config", "saved.yaml"])
+
+
+def test_a_link_in_a_system_prompt_is_saved_whole_unless_it_has_credentials():
+    def saved_and_read(text):
+        Path("saved.yaml").write_text(yaml.safe_dump(parse(["--data.system", text]).saved()))
+        assert "planted" not in Path("saved.yaml").read_text()
+        return parse(["--config", "saved.yaml"]).data.system
+
+    assert saved_and_read("See https://host/?q=1#top") == "See https://host/?q=1#top"
+    for link in ("https://host/?api_key=planted", "ftp://me:planted@host/"):
+        with pytest.raises(InputError, match=r"--data\.system was saved without a part of a URL"):
+            saved_and_read(f"See {link}")
 
 
 def test_a_run_that_was_saved_with_less_hidden_resumes_and_loses_its_secrets(tiny, chats, hub, capsys):
