@@ -16,6 +16,7 @@ import yaml
 
 from loratrain import InputError
 from loratrain.prepare.origin import RECORD
+from loratrain.prepare.outputs import SETTINGS
 
 EXPORTS = ("adapter", "model")
 OPENINGS = {  # what is left to know a damaged file by
@@ -25,7 +26,6 @@ OPENINGS = {  # what is left to know a damaged file by
     "report.html": b'<!doctype html>\n<html lang="en"><head>',
 }
 NAMES = (*OPENINGS, "checkpoints", *EXPORTS)
-SETTINGS = {"backend", "micro_tokens", "checkpoint_layers", "fresh", "without", "variables", "speed", "fsdp"}
 HEAD_BYTES = 2**20
 
 

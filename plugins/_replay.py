@@ -23,7 +23,8 @@ MOST_RECORDINGS = 32
 def record(work: Callable[[], None], pool: Any) -> Callable[[], None]:
     """Returns what launches the kernels of `work` again, on the same addresses."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # the prefetch thread goes on meanwhile
+    restoring = torch.cuda.stream(torch.cuda.current_stream())  # a capture that fails would leave its own stream set
+    with restoring, torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # the prefetch thread goes on
         work()
     return graph.replay
 

@@ -24,10 +24,9 @@ def call(name: str, plugin: Any, hook: str, run: Any, *arguments: Any) -> Any:
     method = getattr(plugin, hook)
     if hook in METRIC_HOOKS:
         metrics = arguments[0]
-        own = dict(metrics)  # what it removes, or adds that is no number, is its own affair
+        own = dict(metrics)  # what it changes, or adds that is no number, is its own affair
         returned = method(run, own)
-        changed = {key: value for key, value in own.items() if value is not metrics.get(key)}
-        added = {key: float(value) for key, value in changed.items() if _is_metric(key, value)}
+        added = {key: float(value) for key, value in own.items() if key not in metrics and _is_metric(key, value)}
         if returned is not None and returned is not own:
             added |= _metrics(name, hook, returned)
         metrics.update({key: value for key, value in added.items() if key != "step"})

@@ -49,7 +49,9 @@ def obstacle(run: Run, model: Any) -> str | None:
         "flash attention, which is for bf16 or fp16 on an Ampere or newer card": run.attention == "flash",
         "--backend ddp": config.backend == "ddp",  # the others move the weights between passes
         "a frozen embedding": not any(weight.requires_grad for weight in model.embedding.parameters()),
-        "--lora.dropout 0": not config.lora.dropout,  # the masks would depend on the padding, and differ on resume
+        # A pass's padding depends on the passes before it, so its masks and its rounding would differ on resume.
+        "--lora.dropout 0": not config.lora.dropout,
+        "--no-deterministic": not config.deterministic,
         "--checkpoint-layers 0": not run.checkpoint_layers,
         "--compile.mode off": not run.result["chosen"].get("compile"),
     }

@@ -6,14 +6,20 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-# A run or a sweep may share its folder with the user's files, so there only these names are ours.
+# A run, a sweep or a model may share its folder with the user's files, so there only these names are ours.
 IN_A_RUN = re.compile(
     r"config\.yaml|metrics\.jsonl|result\.json|report\.html|reference-\w+\.bin|(earlier|rejected)-\d+"
     r"|checkpoints|adapter|model|profile|pipeline|tensorboard|wandb"
 )
 IN_A_SWEEP = re.compile(r"sweep\.(json|svg)|ranking\.(json|txt)|best\.yaml|report\.html|trial-\d+(\.json|\.log)?")
+IN_A_MODEL = re.compile(
+    r"(.*config|tokenizer|special_tokens_map|added_tokens|vocab|trainer_state|.*\.index)\.json|(merges|vocab)\.txt"
+    r"|README\.md|.*\.(safetensors|bin|model|jinja|py)"
+)
 # A folder with one of these is all an adapter, a checkpoint or an item in a store.
 MARKERS = ("adapter_config.json", "checkpoint.json", "loratrain.json", "loratrain-claim.json")
+# A run's config.yaml has all of these keys, and one that a user wrote hardly does.
+SETTINGS = {"backend", "micro_tokens", "checkpoint_layers", "fresh", "without", "variables", "speed", "fsdp"}
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
@@ -25,7 +31,9 @@ def output_test(top: Path, cache: Path) -> Callable[[Path], bool]:
     def own_names(folder: Path) -> re.Pattern[str] | None:
         if is_sweep(folder):
             return IN_A_SWEEP
-        return IN_A_RUN if _is_run(folder) else None
+        if _is_run(folder):
+            return IN_A_RUN
+        return IN_A_MODEL if _has(folder, "config.json") and _has(folder, *WEIGHTS) else None
 
     @functools.cache
     def is_output_folder(folder: Path) -> bool:
@@ -54,16 +62,14 @@ def is_sweep(folder: Path) -> bool:
 
 def _is_run(folder: Path) -> bool:
     """A run saves every setting, and a pipeline has its state there before its run begins."""
-    keys = set(re.findall(rb"(?m)^(\w+):", _opening(folder / "config.yaml")))
-    has_settings = {b"backend", b"task", b"micro_tokens", b"eval_every", b"log_every", b"fresh"} <= keys
-    return has_settings or _has(folder, "pipeline/controller.lock")
+    keys = {key.decode() for key in re.findall(rb"(?m)^(\w+):", _opening(folder / "config.yaml"))}
+    return keys >= SETTINGS or _has(folder, "pipeline/controller.lock")
 
 
 def _is_all_ours(folder: Path) -> bool:
-    is_model = _has(folder, "config.json") and _has(folder, *WEIGHTS)
     is_cached = re.fullmatch(r"[0-9a-f]{32}(\.partial)?", folder.name) and _has(folder.parent, f"{folder.stem}.lock")
     is_default_run = folder.parent.name == "runs" and _is_run(folder)  # with whatever its plugins wrote
-    return bool(_has(folder, *MARKERS) or is_model or is_cached or is_default_run)
+    return bool(_has(folder, *MARKERS) or is_cached or is_default_run)
 
 
 def _has(folder: Path, *names: str) -> bool:

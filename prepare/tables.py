@@ -144,7 +144,7 @@ def _spaces(table: str, options: dict[str, Any], has_header: bool) -> Spaces:
     if options["quoting"] != csv.QUOTE_NONE:  # what is inside quotes says nothing
         table = re.sub(rf"(?m)((?:^|{delimiter}) *+){quote}(?:[^{quote}]|{quote}{quote})*+{quote}", r"\1x", table)
     rows = [line.split(options["delimiter"]) for line in table.split("\n")[:SAMPLE_RECORDS]]
-    after = [[cell.startswith(" ") for cell in cells[1:] if cell] for cells in rows]
+    after = [[cell.startswith(" ") for cell in cells[1:] if cell.strip()] for cells in rows]
     before = [[cell.endswith(" ") for cell in cells[:-1] if cell.strip()] for cells in rows]
 
     def is_usual(found: list[list[bool]]) -> bool:
@@ -153,7 +153,9 @@ def _spaces(table: str, options: dict[str, Any], has_header: bool) -> Spaces:
 
     if not has_header:
         return Spaces(is_usual(after), is_usual(before), in_doubt=False)
-    is_spaced = any(after[0])
+    # One stray space in a header is no reason to take the indentation out of code.
+    single = [[bool(re.match(r" \S", cell)) for cell in cells[1:] if cell.strip()] for cells in rows[1:]]
+    is_spaced = any(after[0]) and (all(after[0]) or is_usual(single))
     return Spaces(is_spaced, any(before[0]) and is_usual(before), in_doubt=not is_spaced and is_usual(after[1:]))
 
 

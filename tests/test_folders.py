@@ -44,6 +44,12 @@ def test_what_runs_wrote_is_not_read_as_data(llama, capsys, output):
         prepared(*flags, "--data.path", "**/metrics.jsonl")
 
 
+def test_data_beside_a_model_is_read(llama, read):
+    shutil.copytree(llama, "all/base")
+    expected = [saved("all/base/rows.jsonl", "a")]
+    assert read("all") == read("all/*/*.jsonl") == expected
+
+
 def test_the_users_own_files_of_those_names_are_read(read):
     expected = [saved("metrics.jsonl", "a"), saved("model/result.json", "b")]
     Path("config.yaml").write_text("task: sft\n")

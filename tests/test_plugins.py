@@ -180,10 +180,12 @@ def test_whatever_a_hook_returns_has_its_effect_or_is_an_error():
 
 
 def test_a_plugin_may_use_its_metrics_as_scratch():
-    body = "def on_step(self, run, metrics):\n    metrics.pop('loss')\n    metrics.update(step=0, host='a', more=2)"
-    metrics = {"step": 5, "loss": 1.0}
+    body = (
+        "def on_step(self, run, metrics):\n    metrics.pop('loss')\n    metrics.update(step=0, lr=9, host='a', more=2)"
+    )
+    metrics = {"step": 5, "loss": 1.0, "lr": 0.1}
     hooks_of(plugin("own.py", body))("on_step", metrics)
-    assert metrics == {"step": 5, "loss": 1.0, "more": 2.0}
+    assert metrics == {"step": 5, "loss": 1.0, "lr": 0.1, "more": 2.0}
 
 
 def test_a_result_that_is_refused_costs_no_step(tiny):

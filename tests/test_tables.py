@@ -75,6 +75,8 @@ def test_a_typed_table_reads_as_the_same_table_without_its_spaces(table, text):
 
 
 def test_spaces_that_may_be_meant_are_kept(table):
+    for text in ("prompt,response, notes\na,    return 1,x\n", "prompt,response, \na,    return 1,\n"):
+        assert texts(table(text)) == [exchange("a", "    return 1")]
     assert texts(table('prompt, response\na, " b"\n')) == [exchange("a", " b")]
     dataset = table("prompt,response\nAnswer: , yes\n")
     assert texts(dataset) == [exchange("Answer: ", " yes")]

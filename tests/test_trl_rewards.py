@@ -167,7 +167,8 @@ def test_a_failure_is_one_message(flags, name, message):
 
 
 def test_a_function_of_one_answers_ids_that_takes_any_argument_is_still_called_for_each(flags, rollouts):
-    Path("rewards.py").write_text("def length(completion_ids, **others):\n    return len(completion_ids)\n")
+    body = "json.dumps(others)\n    return len(completion_ids)"  # the others are plain values
+    Path("rewards.py").write_text(f"import json\ndef length(completion_ids, **others):\n    {body}\n")
     run = train_here(*flags, *rewards("length", "length"), "--max-steps", 1)
     assert curve(run, "rewards/length-2/mean") == [np.mean([len(answer) for answer in rollouts[0].answers])]
 

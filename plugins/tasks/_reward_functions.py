@@ -77,6 +77,8 @@ class Function:
                     f"{self.name} takes {missing[0]}, which the row of {prompt!r:.60} lacks. "
                     f"It can take: {', '.join(call | helpers)}."
                 )
+        if not as_lists:  # a function of our own kind may take all of its **others for columns
+            helpers = {name: helper for name, helper in helpers.items() if name in self.wanted}
         values = self.results([copy.deepcopy(call) | helpers for call in calls])  # it may change what it gets
         if as_lists:
             if not isinstance(values[0], Iterable):
