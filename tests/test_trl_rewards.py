@@ -39,17 +39,19 @@ def progress(**kwargs):
 def nothing(completions, **kwargs):
     return [None] * len(completions)
 
-first, second = asyncio.Event(), asyncio.Event()
+first, second, loops = asyncio.Event(), asyncio.Event(), set()
 
 async def ping(completions, **kwargs):
+    loops.add(asyncio.get_running_loop())
     first.set()
     await asyncio.wait_for(second.wait(), 60)
     return [1.0] * len(completions)
 
 async def pong(completion):
+    loops.add(asyncio.get_running_loop())
     second.set()
     await asyncio.wait_for(first.wait(), 60)
-    return 2.0
+    return 2.0 / len(loops)
 
 async def leaves(completions, **kwargs):
     sys.exit()

@@ -21,6 +21,7 @@ from loratrain.prepare.functions import UserFunction
 from loratrain.prepare.values import Row, plain_name
 
 ROWS_FOR_COLUMNS = 1000  # of each split, from which the data's columns are learnt
+STARTING_THE_LOOP = threading.Lock()  # functools.cache would let two threads each start one
 
 
 class Function:
@@ -95,7 +96,9 @@ class Function:
             values = [self.function.function(**self.accepted(call)) for call in calls]
         if not any(map(inspect.isawaitable, values)):
             return values
-        return asyncio.run_coroutine_threadsafe(self.all_awaited(values), event_loop()).result()
+        with STARTING_THE_LOOP:
+            loop = event_loop()
+        return asyncio.run_coroutine_threadsafe(self.all_awaited(values), loop).result()
 
     async def all_awaited(self, values: list[Awaitable[Any]]) -> list[Any]:
         async def awaited(value: Any) -> Any:
