@@ -1,4 +1,4 @@
-"""Replays the blocks' forward and backward from CUDA graphs, where a card would otherwise wait for Python."""
+"""Replays small passes from CUDA graphs, where a card would otherwise wait for Python."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from loratrain import data
+from loratrain import data, train
+from loratrain.config import parse
 
-from helpers import CPU, example, prepared, random_examples
+from helpers import CPU, example, prepared, random_examples, same_environment
 
 
 def loader(rank=0, world_size=1, micro_tokens=200, share_prefix=False):
@@ -48,6 +49,8 @@ def test_ranks_get_like_amounts_of_work():
 
 def test_epochs_cover_every_row_in_a_new_order_and_any_step_can_be_found(llama, chats):
     rows = prepared("--model.name", llama, "--data.path", chats).train
+    with same_environment():
+        train.join(parse([]), train.meet())  # prefetching needs a process group
 
     def steps(seed, numbers):
         return [
