@@ -103,8 +103,9 @@ def select(
     """The files that `datasets` takes for a split, in the order of their names, and remarks on that choice."""
     if subsets:
         default = [key for key, config in subsets.items() if config.get("default") or key == "default"]
-        only = default[0] if default else next(iter(subsets)) if len(subsets) == 1 else None
-        config = subsets[choose(subset or only, subsets, "subset", where)]
+        if len(subsets) == 1:
+            default = list(subsets)
+        config = subsets[choose(subset or next(iter(default), None), subsets, "subset", where)]
         folder = config.get("data_dir")
         paths = _below(names, folder if isinstance(folder, str) else "")
         if config.get("data_files"):
