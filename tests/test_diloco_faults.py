@@ -37,6 +37,7 @@ def assert_one_result(folders):
     torch.testing.assert_close(*map(adapter_weights, folders), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(flags, models):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     flags += ["--diloco.lighthouse", address, "--diloco.address", "127.0.0.1"]

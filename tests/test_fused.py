@@ -155,6 +155,7 @@ def test_backward_keeps_little_and_never_a_dequantised_weight(llama, tmp_path):
     assert kept_bytes(our_model(llama, adapter, checkpoint_layers=2), batch) < fast / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "nf4"), [("llama", False), ("llama", True), ("gpt2", False)])
 def test_compiling_breaks_no_graph_and_does_not_recur_for_new_shapes(models, tmp_path, name, nf4):
     torch._dynamo.reset()
