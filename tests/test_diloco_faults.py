@@ -41,6 +41,7 @@ def assert_one_result(folders):
 def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(flags, models):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     flags += ["--diloco.lighthouse", address, "--diloco.address", "127.0.0.1"]
+    flags += ["--diloco.timeout-seconds", 45]  # a round that a kill cuts in two waits this long, and so must the test
     with contextlib.ExitStack() as stack:
 
         def start(name, *command):
