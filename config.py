@@ -41,18 +41,7 @@ from loratrain.prepare.redaction import URL_SECRET as URL_SECRET
 from loratrain.prepare.redaction import without_url_secrets as without_url_secrets
 from loratrain.prepare.scratch import Scratch
 
-DEFAULT_PLUGINS = (
-    "signals",
-    "memory",
-    "compile",
-    "cuda_graphs",
-    "progress",
-    "metrics",
-    "clock",
-    "watchdog",
-    "export",
-    "report",
-)
+DEFAULT_PLUGINS = ("signals", "memory", "compile", "progress", "metrics", "clock", "watchdog", "export", "report")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE_DATA = Path(__file__).parent / "examples" / "orders.jsonl"
 NOT_FOR_DEEPSPEED = {"train_batch_size", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast"}

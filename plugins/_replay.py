@@ -85,8 +85,8 @@ class Recording:
 class Replayer:
     """Stands in for Decoder.through_blocks. A pass that no recording suits goes the usual way."""
 
-    def __init__(self, decoder: Decoder, most_tokens: int, insist: bool, log: Callable[[str], None]) -> None:
-        self.decoder, self.most_tokens, self.insist, self.log = decoder, most_tokens, insist, log
+    def __init__(self, decoder: Decoder, most_tokens: int, log: Callable[[str], None]) -> None:
+        self.decoder, self.most_tokens, self.log = decoder, most_tokens, log
         self.recordings: dict[Capacity, Recording] = {}
         self.replayed_passes = 0
         self.addresses: list[int] = []  # of the weights, as recorded
@@ -150,10 +150,7 @@ class Replayer:
         return recording
 
     def give_up(self, reason: str) -> None:
-        problem = f"a CUDA graph failed its check: {printable(reason)}."
-        if self.insist:
-            raise RunError(f"With --cuda-graphs.mode on, {problem} Use auto or off.")
-        self.log(f"notice: {problem} The run goes on without them.")
+        self.log(f"notice: a CUDA graph failed its check: {printable(reason)}. The run goes on without them.")
         self.forget()
 
     def forget(self) -> None:
@@ -173,7 +170,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         replayer, recording = ctx.replayer, ctx.recording
         if replayer.unfinished is None or replayer.unfinished() is not ctx:
-            raise RunError("A replayed pass can go backward only once. Use --cuda-graphs.mode off.")
+            raise RunError("A replayed pass can go backward only once. Leave the cuda_graphs plugin out.")
         replayer.unfinished = None
         recording.grad_output.copy_(grads[0])
         recording.backward()

@@ -56,7 +56,6 @@ class Memory(Plugin):
         run.micro_tokens, run.checkpoint_layers = fitting[0]
         run.state["memory"] = {"layout": layout, "plan": fitting[0]}
         run.result["chosen"]["estimated_peak_bytes"] = round(need.peak(*fitting[0]))
-        run.result["chosen"]["memory_limit_bytes"] = round(limit)
         run.log(
             f"Plan: up to {run.micro_tokens:,} tokens a pass, {run.checkpoint_layers} of {run.architecture.layers} "
             f"layers checkpointed, about {need.peak(*fitting[0]) / GB:.2f} GB of {limit / GB:.2f} on each rank."

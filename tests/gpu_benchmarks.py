@@ -25,6 +25,7 @@ SHAPES = {
     "tiny": ("qwen2", 400, 64, 128, 2, 4, 2, True),
 }
 BATCH, WARM_STEPS, STEPS = 16, 3, 7  # the second step is profiled, and the third pays for writing that
+SHORT_STEPS = 60  # the first half, in which most graphs are recorded, is not timed
 
 
 class Benchmarks:
@@ -42,6 +43,8 @@ class Benchmarks:
 
         rows = [helpers.chat(text(100, 600), text(200, 1000)) for _ in range(BATCH * STEPS)]
         self.rows = helpers.write_rows(scratch / "long.jsonl", rows)
+        rows = [helpers.chat(text(30, 100), text(50, 200)) for _ in range(BATCH * SHORT_STEPS)]
+        self.short = helpers.write_rows(scratch / "short.jsonl", rows)
 
     def main(self):
         name = "Llama-3.1-8B" if self.device == "cuda" else "tiny"
@@ -60,6 +63,12 @@ class Benchmarks:
         name, without = "Qwen2.5-0.5B", ["--speed.kernels", "torch", "--compile.mode"]
         return [
             *self.pair(name, "LoRA", "card"),
+            (f"benchmark {name} short rows", "card", functools.partial(self.short_rows, name, "short")),
+            (
+                f"benchmark {name} short rows with graphs",
+                "flash",
+                functools.partial(self.short_rows, name, "graphs", "--plugins", "cuda_graphs"),
+            ),
             (f"benchmark {name} torch", "card", functools.partial(self.ours, name, "torch", *without, "off")),
             (
                 f"benchmark {name} compiled",
@@ -75,13 +84,16 @@ class Benchmarks:
         helpers.tiny_tokenizer().save_pretrained(folder)
         return ["--model.name", folder, "--data.path", self.rows, "--split.val", 0, "--data.no-shuffle"]
 
-    def ours(self, name, variant, *more):
+    def short_rows(self, name, variant, *more):
+        return self.ours(name, variant, "--data.path", self.short, *more, warm_steps=SHORT_STEPS // 2)
+
+    def ours(self, name, variant, *more, warm_steps=WARM_STEPS):
         gc.collect()
         torch.cuda.empty_cache()
         run = self.scratch / f"{name}-{variant}"
         flags = [*self.flags(name), *more, "--batch-size", BATCH, "--device", self.device, "--profile.steps", 2]
         plugins = [helpers.ROOT / "tests/random_weights.py", "profile"]
-        measured = run_loratrain(flags, run, plugins=plugins, warm_steps=WARM_STEPS)
+        measured = run_loratrain(flags, run, plugins=plugins, warm_steps=warm_steps)
         (trace,) = run.glob("profile/*.json")
         shutil.copy(trace.with_suffix(".txt"), self.figures / f"profile-{run.name}.txt")
         (self.figures / f"profile-{run.name}.json.gz").write_bytes(gzip.compress(trace.read_bytes(), 1))

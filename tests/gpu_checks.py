@@ -22,7 +22,7 @@ from objectives import task_flags
 PLAIN = "--device cpu --precision fp32 --speed.no-fused --speed.attention eager --speed.no-share-prefix"
 NF4, STILL = "--quant.type nf4", "--optim.lr 0"  # fp16 skips steps while its scale settles, so nothing may move
 FP32, BF16, TRITON = "--precision fp32", "--precision bf16", "--speed.kernels triton --max-steps 2"
-GRAPHS = f"{BF16} --cuda-graphs.mode on"
+GRAPHS = f"{BF16} --plugins cuda_graphs"
 MAIN = [  # name, flags of both runs, flags of the run on the card, relative tolerance, what it needs
     ("fp32", "", f"{FP32} --speed.kernels torch", 1e-4, ""),
     ("eager attention", "", f"{FP32} --speed.attention eager", 1e-4, ""),
@@ -43,7 +43,7 @@ MORE = [
     ("bf16 sdpa", "", f"{BF16} --speed.attention sdpa", 5e-2, ""),
     ("bf16, no shared prefix", "", f"{BF16} --speed.no-share-prefix", 5e-2, ""),
     ("fp16", STILL, "--precision fp16", 1e-2, ""),
-    ("graphs fp16", STILL, "--precision fp16 --cuda-graphs.mode on", 1e-2, "flash"),
+    ("graphs fp16", STILL, "--precision fp16 --plugins cuda_graphs", 1e-2, "flash"),
     ("graphs, sliding windows", "--model.name {scratch}/gemma3 --model.adapter None", GRAPHS, 5e-2, "flash"),
     ("int8", "--quant.type int8", FP32, 1e-2, ""),
     ("all weights bf16", "--lora.r 0 --model.adapter None", BF16, 5e-2, ""),
@@ -110,7 +110,7 @@ class Checks:
             run = helpers.train_here(*flags, "--output-dir", self.scratch / folder)
         fallbacks = [line for line in said.getvalue().splitlines() if "failed its check" in line]
         assert not fallbacks, fallbacks  # its curve would be right, and prove nothing about the kernel
-        if helpers.result(run)["chosen"]["cuda_graphs"]:
+        if "cuda_graphs" in flags:
             assert helpers.result(run)["cuda_graphs"]["replayed_passes"]
         return run
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from loratrain import InputError, RunError, data, tuning
-from loratrain.plugins import _replay, cuda_graphs
+from loratrain.plugins import _replay
 from loratrain.plugins._padding import Capacity, PaddedPass
 
 from helpers import assert_close, curve, gradients, our_model, random_examples, result, save_adapter, train_here
@@ -18,9 +18,9 @@ def replay_in_python(monkeypatch):
     monkeypatch.setattr(_replay, "record", lambda work, pool: torch.enable_grad()(work))
 
 
-def replayed(folder, adapter, insist=True, log=print):
+def replayed(folder, adapter, log=pytest.fail):
     model = our_model(folder, adapter, attention="flash")
-    model.through_blocks = _replay.Replayer(model, 1000, insist, log)
+    model.through_blocks = _replay.Replayer(model, 1000, log)
     return model
 
 
@@ -68,40 +68,34 @@ def test_a_second_forward_before_backward_goes_the_usual_way(llama, tmp_path):
 def test_a_recording_that_disagrees_or_whose_weights_moved_is_given_up(llama, tmp_path, monkeypatch):
     adapter, batch, said = save_adapter(llama, tmp_path), packed([30, 9]), []
     expected = gradients(our_model(llama, adapter), batch)
-    model = replayed(llama, adapter)
+    model = replayed(llama, adapter, log=said.append)
     model(batch)
     weight = next(model.blocks.parameters())
     weight.data = weight.data.clone()
-    with pytest.raises(RunError, match="a weight has moved"):
-        model(batch)
+    model(batch)
+    assert "a weight has moved" in said.pop()
 
     def without_positions(self, x, batch, fill=PaddedPass.fill):
         fill(self, x, batch)
         self.batch.positions.zero_()
 
     monkeypatch.setattr(PaddedPass, "fill", without_positions)
-    model = replayed(llama, adapter, insist=False, log=said.append)
+    model = replayed(llama, adapter, log=said.append)
     assert_close(gradients(model, batch), expected)
     model(batch)
     assert len(said) == 1
     assert "a CUDA graph failed its check: its output is off" in said[0]
 
 
-def test_auto_replays_a_long_run_on_the_same_curve_and_on_names_what_it_lacks(tiny, tmp_path, monkeypatch):
+def test_a_run_is_replayed_on_the_same_curve_or_told_what_it_lacks(tiny, monkeypatch):
     flags = [*tiny, "--fresh", "--batch-size", 4]
-    with pytest.raises(InputError, match="on needs flash attention"):
-        train_here(*flags, "--cuda-graphs.mode", "on")
+    expected = curve(train_here(*flags), "grad_norm")
+    flags += ["--plugins", "cuda_graphs"]
+    with pytest.raises(InputError, match="needs flash attention"):
+        train_here(*flags)
     monkeypatch.setattr(tuning, "proven_attention", lambda run, model: "flash")
-    short = train_here(*flags)
-    assert not result(short)["chosen"]["cuda_graphs"]
-    expected = curve(short, "grad_norm")
-
-    monkeypatch.setattr(cuda_graphs, "WORTHWHILE_STEPS", 3)
+    with pytest.raises(InputError, match=r"needs --lora\.dropout 0"):
+        train_here(*flags, "--lora.dropout", 0.1)
     run = train_here(*flags)
     assert result(run)["cuda_graphs"]["replayed_passes"] == 3
     np.testing.assert_allclose(curve(run, "grad_norm"), expected, rtol=1e-4)
-
-    (tmp_path / "mine.py").write_text("from loratrain.plugins import Plugin\nclass Mine(Plugin): pass\n")
-    tight = 1.5 * result(run)["chosen"]["estimated_peak_bytes"] / 1e9
-    for more in (["--plugins", "mine.py"], ["--lora.dropout", 0.1], ["--memory.limit-gb", tight]):
-        assert not result(train_here(*flags, *more))["chosen"]["cuda_graphs"], more
