@@ -15,6 +15,9 @@ from loratrain.launch import jobs
 from loratrain.plugins._roster import host_and_port
 
 CHATTER = re.compile(r"[WE]\d{4} .* torch/distributed/.*(death signal|closing signal|exitcode: (2|75)\))")
+# Node 0's torchrun holds the store, and may leave before another node has read there that all are done.
+STORE_CLOSED = re.compile(r"\[W\d{4} \S+ TCPStore\.cpp:\d+\] .* failed on ")
+STORE_TRACE = re.compile(r"Exception raised from |frame #|<omitting python|E\d{4} .*/agent/server/api\.py:|$")
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -36,19 +39,28 @@ def main(argv: Sequence[str], prog: str) -> None:
         meeting += ["--master-port", str(port)]
     with tempfile.TemporaryDirectory() as scratch, jobs.signals_heard() as heard:
         job = jobs.Job([*jobs.train_command(ranks, meeting), *flags], Path(scratch, "log"), {})
-        held: list[str] = []  # torchrun's own traceback, which adds nothing to a rank's one message
+        held: list[str] = []  # torchrun's own traceback, which is of use only after a crash
         ended = False
         while not ended:
             time.sleep(0.1)
             jobs.pass_on(heard, [job])
             ended = job.process.poll() is not None
             for line in job.new_lines():
+                if not is_torchrun_trace([*held, line]):
+                    show(held)  # this line may still begin one
                 held.append(line)
-                if not (held[0].startswith("Traceback") and all("<frozen runpy>" in second for second in held[1:2])):
+                if not is_torchrun_trace(held):
                     show(held)
         status = job.exit_status()
     show(held * (status == 1))
     sys.exit(status)
+
+
+def is_torchrun_trace(lines: list[str]) -> bool:
+    first, *rest = lines
+    if STORE_CLOSED.match(first):
+        return all(STORE_TRACE.match(line) for line in rest)
+    return first.startswith("Traceback") and (not rest or "<frozen runpy>" in rest[0])
 
 
 def show(lines: list[str]) -> None:

@@ -153,6 +153,23 @@ def test_a_killed_rank_is_a_failure_though_the_others_save(tiny):
     assert done.returncode == 1, done.stdout
 
 
+def test_a_node_that_finishes_after_the_first_has_gone_shows_no_traceback(tiny):
+    """torchrun's exit barrier lets node 0 take the store away too early, now and then. Here it always does."""
+    (port,) = free_ports(1)
+    command = ["loratrain", "launch", "--nodes", 2, "--master", f"127.0.0.1:{port}", *tiny, "--device", "cpu"]
+    command += ["--max-steps", 1, "--plugins", ROOT / "tests" / "linger.py"]
+    with (
+        started(*command, "--node-rank", 0, log="0.log") as first,
+        started(*command, "--node-rank", 1, log="1.log") as last,
+    ):
+        wait_until(lambda: Path("lingering").exists() and "Trained 1 step" in Path("0.log").read_text())
+        first.terminate()
+        first.wait(60)
+        Path("lingering").unlink()
+        assert last.wait(60) == 0
+    assert not re.search("Traceback|frame #|Connection", Path("1.log").read_text())
+
+
 def test_kubernetes_accepts_the_manifests_under_its_strictest_pod_policy():
     ports = free_ports(3)
     client, peer = (f"http://127.0.0.1:{port}" for port in ports[:2])
