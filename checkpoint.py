@@ -5,7 +5,6 @@ backends or ranks. Tensors pass through rank 0 a piece at a time, and a thread w
 """
 
 import contextlib
-import errno
 import fcntl
 import hashlib
 import itertools
@@ -30,10 +29,11 @@ import yaml
 from torch import Tensor
 
 from loratrain import InputError, RunError, user_path
-from loratrain.config import dotted, flag
+from loratrain.config import differences, dotted
 from loratrain.lora import MOMENTS
 from loratrain.plugins import Hooks, Plugin, Run, _ownership
 from loratrain.plugins.export import reason_to_export
+from loratrain.prepare import storage
 from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import as_json, flush, remove, sha256, whole_file, whole_folder, write_json, write_text  # noqa: F401
 from loratrain.pretrained import Network, fingerprint
@@ -118,7 +118,7 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in storage.NO_ROOM:
             raise
         raise RunError(
             f"The disk is full: cannot write to {folder} ({error.strerror}). Earlier checkpoints are intact. Make "
@@ -418,13 +418,10 @@ def _differing(earlier: State, run: Run, but_for: str | None = None) -> str | No
 
 def _compare(earlier: State, run: Run, where: Path) -> str:
     """Refuses what can't be continued. Returns the changes that only bend the loss curve."""
-    before, now = dotted(safe_settings(earlier["settings"])), dotted(run.config.saved())
+    changed = differences(dotted(safe_settings(earlier["settings"])), dotted(run.config.saved()))
 
     def changes(starts: tuple[str, ...]) -> str:
-        keys = [key for key in now if key.startswith(starts) and before.get(key, now[key]) != now[key]]
-        return "; ".join(
-            f"{flag(key)} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}" for key in keys
-        )
+        return "; ".join(change for key, change in changed.items() if key.startswith(starts))
 
     task = f"{Path(run.config.task).stem}."
     is_older = "checksums" not in _result_in(earlier)  # its version read some rows wrongly

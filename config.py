@@ -376,6 +376,12 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """By dotted key, how each setting has changed. One that `before` lacks is newer than it, and is no change."""
+    keys = [key for key in now if before.get(key, now[key]) != now[key]]
+    return {key: f"{flag(key)} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}" for key in keys}
+
+
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from loratrain.fused.loss import LOGITS_AT_A_TIME
+from loratrain.fused.loss import positions_at_a_time
 
 
 def adapted_logits(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def adapted_log_probs_reference(hidden: Tensor, weight: Tensor, low: Tensor, lor
 
 def adapted_log_probs(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor, targets: Tensor) -> Tensor:
     """The same by lots of positions, each computed again in backward, so that a batch's logits are never held."""
-    lot = max(256, LOGITS_AT_A_TIME.get(hidden.device.type, LOGITS_AT_A_TIME["cuda"]) // len(weight))
+    lot = positions_at_a_time(hidden.device, len(weight))
     parts = []
     for x, own_low, own_targets in zip(hidden.split(lot), low.split(lot), targets.split(lot), strict=True):
         inputs = x, weight, own_low, lora_B, own_targets

@@ -28,7 +28,7 @@ def log_probs_reference(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tens
 def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool = False) -> Tensor:
     """The same, a part of the logits at a time. A frozen head goes by slices of the vocabulary, and may be narrower."""
     if weight.requires_grad and torch.is_grad_enabled():  # by positions, each lot computed again in backward
-        lot = max(256, _logits_at_a_time(hidden.device) // len(weight))
+        lot = positions_at_a_time(hidden.device, len(weight))
         lots = zip(hidden.split(lot), targets.split(lot), strict=True)
         return torch.cat([checkpoint(log_probs_reference, x, weight, y, use_reentrant=False) for x, y in lots])
     result: Tensor = _LogProbs.apply(hidden, weight, targets, hidden.requires_grad and torch.is_grad_enabled(), triton)
@@ -41,6 +41,11 @@ def slice_width(positions: int, device: torch.device, triton: bool) -> int:
     if triton:  # a power of two, so that passes of all sizes share a few compilations
         return min(next_power_of_two(words + 1) // 2, WIDEST_SLICE)
     return words
+
+
+def positions_at_a_time(device: torch.device, vocabulary: int) -> int:
+    """Where each needs all of its logits at once."""
+    return max(256, _logits_at_a_time(device) // vocabulary)
 
 
 def _logits_at_a_time(device: torch.device) -> int:

@@ -70,19 +70,19 @@ def one_message(closed_pipe_status: int = 1) -> Iterator[None]:
             yield
             sys.stdout.flush()
     except RunError as error:
-        _drop_unwritable_output()
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_stdout()
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as in `loratrain preview --json | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_stdout()
         sys.exit(closed_pipe_status)
 
 
-def _drop_unwritable_output() -> None:
-    """Or Python would try it again as it exits, and add a complaint and a status of its own."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _discard_stdout() -> None:
+    """Or Python would try to write it again as it exits, and add a complaint and a status of its own."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

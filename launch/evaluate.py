@@ -12,11 +12,11 @@ import torch
 from tqdm import tqdm
 
 from loratrain import InputError, RunError, train, user_path
-from loratrain.config import Config, dotted, flag
+from loratrain.config import Config, differences, dotted
 from loratrain.launch import trained
 from loratrain.plugins._loading import load
 from loratrain.prepare.dataset import Dataset, prepare
-from loratrain.prepare.origin import RECORD, Origin
+from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import as_json
 
 # A result brings its tokenizer and its template along, and the others change no row.
@@ -39,27 +39,25 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 def check_split(config: EvalConfig, origin: Origin, dataset: Dataset, is_a_run: bool) -> None:
     """The split is drawn again here, and holds out the same rows only from the same data and settings."""
-    source = origin.adapter or origin.base
-    record = source.json(RECORD) or source.json("checkpoint.json")
+    record = origin.training_record()
     if record.get("fingerprints", {}).get("data") in (None, dataset.fingerprint()):
         return
     before, now = dotted(record.get("settings", {})), dotted(config.saved())
-    changed = [
-        key
-        for key in now
+    changed = {
+        key: change
+        for key, change in differences(before, now).items()
         if key.startswith(("data.", "split.", "seed")) and key not in BESIDE_THE_SPLIT
-        if before.get(key, now[key]) != now[key]
-    ]
+    }
     names_before, names_now = ({Path(path).name for path in side.get("data.path", ())} for side in (before, now))
     has_own_file = f"data.{config.only}_path" in changed and now[f"data.{config.only}_path"]
     if has_own_file or (not is_a_run and names_before.isdisjoint(names_now)):
         dataset.report.append("notice: these are not the rows that training held out. It may have seen some of them.")
         return
-    causes = [f"{flag(key)} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}" for key in changed]
+    causes = "; ".join(changed.values())
     paths = [path for key in ("path", "val_path", "test_path") for path in now[f"data.{key}"]]
     edited = f"the content of {', '.join(paths) or 'the data'} has changed since training, or how it is read has"
     raise InputError(
-        f"--only {config.only} can't find the rows that training held out: {'; '.join(causes) or edited}. A new "
+        f"--only {config.only} can't find the rows that training held out: {causes or edited}. A new "
         "split could score rows that were trained on. Change that back, or score a file of unseen rows with "
         "--data.path and without --only."
     )

@@ -15,10 +15,10 @@ from typing import Any
 from loratrain import InputError, cores
 from loratrain.config import Config
 from loratrain.plugins._store import Store
+from loratrain.plugins.signals import STOP_SIGNALS, signals_to_catch
 from loratrain.prepare.redaction import as_variables
 
 ROOT = Path(__file__).resolve().parents[1]
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 SAVE_SECONDS = 600  # that torchrun leaves its ranks after a signal
 ON_LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 PR_SET_PDEATHSIG = 1
@@ -126,10 +126,7 @@ class Job:
 def signals_heard() -> Iterator[list[int]]:
     """Yields a list to which each signal to stop is added."""
     heard: list[int] = []
-    wanted = [
-        number for number in STOP_SIGNALS if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)
-    ]
-    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in wanted}
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in signals_to_catch()}
     try:
         yield heard
     finally:

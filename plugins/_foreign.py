@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from loratrain import InputError, fused, lora
 from loratrain.data import Batch
 from loratrain.model import Architecture, Head, Score
+from loratrain.pretrained.weights import resized
 
 
 class Linear(lora.Linear):
@@ -65,10 +66,7 @@ def adopt_tables(network: Any, vocabulary: int) -> None:
 
 
 def _resized(weight: Tensor, rows: int) -> nn.Parameter:
-    if rows <= len(weight):
-        return lora.frozen(weight.data[:rows])
-    mean = weight.data.mean(0, dtype=torch.float32).to(weight.dtype)
-    return lora.frozen(torch.cat([weight.data, mean.expand(rows - len(weight), *mean.shape)]))
+    return lora.frozen(resized(weight.data, rows))
 
 
 class Foreign(nn.Module):

@@ -16,7 +16,7 @@ import yaml
 
 from loratrain import InputError
 from loratrain.prepare.origin import RECORD
-from loratrain.prepare.outputs import SETTINGS
+from loratrain.prepare.outputs import SETTINGS, first_bytes
 
 EXPORTS = ("adapter", "model")
 OPENINGS = {  # what is left to know a damaged file by
@@ -124,9 +124,7 @@ def _may_be_damaged(path: Path) -> bool:
 
 
 def _head(path: Path) -> bytes:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(HEAD_BYTES)
-    return b""
+    return first_bytes(path, HEAD_BYTES)
 
 
 def _keys(content: Any) -> set[str]:

@@ -11,6 +11,14 @@ from typing import Any
 from loratrain import Preempted
 from loratrain.plugins import Plugin, Run
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+
+def signals_to_catch() -> list[signal.Signals]:
+    """SIGHUP stays ignored where it is, as under nohup."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not ignores_hangup]
+
 
 @dataclass
 class Signals(Plugin):
@@ -38,10 +46,7 @@ class Signals(Plugin):
         run.cleanup.enter_context(told)
         run.cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told.fileno()))
         threading.Thread(target=quit_when_pressed, args=[heard], daemon=True).start()
-        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        for number in numbers:
+        for number in signals_to_catch():
             run.cleanup.callback(signal.signal, number, signal.signal(number, stop))
 
     def on_start(self, run: Run) -> None:

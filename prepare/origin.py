@@ -91,10 +91,14 @@ class Origin:
         are_cleared = PAIRS in config.given and not config.data.chat_options
         if are_cleared or not (self.adapter or source.folder.is_dir()):
             return
-        record = self.record or source.json(RECORD) or source.json("checkpoint.json")
-        if saved := record.get("settings", {}).get("data", {}).get("chat_options"):
+        if saved := self.training_record().get("settings", {}).get("data", {}).get("chat_options"):
             typed = merged_pairs(saved, config.as_typed.get(PAIRS, config.data.chat_options))  # it may read ${VAR}
             config.data.chat_options, config.as_typed[PAIRS] = convert(PAIRS, typed, tuple[str, ...]), typed
+
+    def training_record(self) -> dict[str, Any]:
+        """Has the settings and the fingerprints of the run that made this export or checkpoint, if one did."""
+        source = self.adapter or self.base
+        return self.record or source.json(RECORD) or source.json("checkpoint.json")
 
     @property
     def about(self) -> dict[str, Any]:

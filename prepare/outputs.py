@@ -57,12 +57,12 @@ def output_test(top: Path, cache: Path) -> Callable[[Path], bool]:
 
 
 def is_sweep(folder: Path) -> bool:
-    return re.match(rb'\{\s*"format_version": \d+,\s*"settings": \{', _opening(folder / "sweep.json")) is not None
+    return re.match(rb'\{\s*"format_version": \d+,\s*"settings": \{', first_bytes(folder / "sweep.json")) is not None
 
 
 def _is_run(folder: Path) -> bool:
     """A run saves every setting, and a pipeline has its state there before its run begins."""
-    keys = {key.decode() for key in re.findall(rb"(?m)^(\w+):", _opening(folder / "config.yaml"))}
+    keys = {key.decode() for key in re.findall(rb"(?m)^(\w+):", first_bytes(folder / "config.yaml"))}
     return keys >= SETTINGS or _has(folder, "pipeline/controller.lock")
 
 
@@ -76,11 +76,12 @@ def _has(folder: Path, *names: str) -> bool:
     return any(os.path.isfile(folder / name) for name in names)  # noqa: PTH113  pathlib raises if it may not look
 
 
-def _opening(path: Path) -> bytes:
+def first_bytes(path: Path, count: int = 2**16) -> bytes:
+    """Empty if it is no file that can be read."""
     if not _has(path.parent, path.name):
         return b""
     try:
         with path.open("rb") as file:
-            return file.read(2**16)
+            return file.read(count)
     except OSError:
         return b""

@@ -85,6 +85,14 @@ class Checksum:
         return hashlib.sha256(" ".join(self.digests.get()).encode()).hexdigest()[:32]
 
 
+def resized(table: Tensor, rows: int) -> Tensor:
+    """For added tokens, whose rows are the mean of the others, or for an adapter that has dropped the last ones."""
+    if rows <= len(table):
+        return table[:rows]
+    mean = table.mean(0, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
+
+
 def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) -> None:
     """Gives a skeleton views of its weights, as they are stored. `lora.settle` reads them, a part at a time."""
     shape, name = model.shape, repository.name
@@ -108,11 +116,8 @@ def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) 
             _take_4bit(module, values, {part: stored.pop(part) for part in list(stored) if part.startswith(f"{key}.")})
             continue
         values = values.T if attribute == "weight" and getattr(module, "transposed", False) else values
-        if owner in ("embedding", "head") and len(values) == stored_vocabulary < len(empty):  # added tokens
-            mean = values.mean(0, dtype=torch.float32).to(values.dtype)
-            values = torch.cat([values, mean.expand(len(empty) - len(values), -1)])
-        if owner in ("embedding", "head") and len(values) == stored_vocabulary:  # an adapter may have dropped the last
-            values = values[: len(empty)]
+        if owner in ("embedding", "head") and len(values) == stored_vocabulary:
+            values = resized(values, len(empty))
         if values.shape != empty.shape:
             raise InputError(
                 f"{name}: {key} has the shape {list(values.shape)}, but config.json gives {list(empty.shape)}."

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loratrain import InputError, Preempted, RunError, printable, user_path
-from loratrain.config import Config, dotted, flag, parse
+from loratrain.config import Config, differences, dotted, flag, parse
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
@@ -142,7 +142,7 @@ class Sweep:
                 )
             return write_json(path, {"format_version": 1, "settings": now})
         before = safe_settings(read_json(path)["settings"])
-        if changed := [key for key in now if before.get(key, now[key]) != now[key]]:
+        if changed := differences(before, now):
             raise InputError(
                 f"{self.output} holds a sweep with another {', '.join(changed)}. Change that back, or choose another "
                 "--output-dir."
