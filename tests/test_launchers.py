@@ -8,6 +8,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -263,6 +264,12 @@ def test_the_dockerfile_passes_hadolint_and_installs_dependencies_before_it_copi
     assert done.returncode == 0, done.stdout
     text = (ROOT / "launch" / "Dockerfile").read_text()
     assert text.index("--requirement requirements.txt") < text.index("COPY . .") < text.index("USER 1000")
+
+
+def test_the_image_gets_every_package():
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {package.split(".")[1] for package in packages if "." in package}
+    assert folders - set(re.findall("(?m)^!(.*)", (ROOT / ".dockerignore").read_text())) == set()
 
 
 def test_the_notebook_runs(llama, chats):
