@@ -128,7 +128,7 @@ def test_each_flag_in_the_text_is_in_some_commands_help():
 def all_strings():
     files = [
         path
-        for folder in (".", "fused", "launch/**", "plugins/**", "prepare", "pretrained")
+        for folder in (".", "checkpoint", "fused", "launch/**", "plugins/**", "prepare", "pretrained")
         for path in ROOT.glob(f"{folder}/*.py")
     ]
     nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))

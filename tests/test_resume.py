@@ -67,7 +67,7 @@ def test_a_validation_that_is_cut_off_is_made_up_for(flags):
 
 
 def test_the_optimizer_is_saved_in_pieces_and_the_base_never(flags, unbroken, monkeypatch):
-    monkeypatch.setattr(checkpoint, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(checkpoint.saving, "PIECE_BYTES", 20_000)
     saved = train_here(*flags, "--mishap.step", 5) / "checkpoints/step-000004"
     pieces = [load_file(path) for path in saved.glob("optimizer-*")]
     assert len(pieces) > 8

@@ -193,7 +193,7 @@ def test_a_run_that_was_saved_with_less_hidden_resumes_and_loses_its_secrets(tin
     state = checkpoint.read_state(last)
     state["settings"]["data"]["path"] = [f"{hub.url}/files/a.jsonl?code=planted&token=${{REDACTED}}"]
     del state["settings"]["log_every"]  # as if the setting had come since
-    checkpoint._write_state(last, state)
+    checkpoint.format.write_state(last, state)
     (run / "config.yaml").write_text(yaml.safe_dump(state["settings"]))
     command(capsys, "report", run, "--output", "page.html")
     train_here(*flags)
