@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loratrain.prepare import redaction
+from loratrain import compat, redaction
 
 __version__ = "0.1.0"
+
+compat.install()
 
 
 class RunError(Exception):

@@ -1,66 +1,23 @@
-"""The settings: dataclasses whose field docstrings are the help, and how they are read.
+"""The settings, as dataclasses whose field docstrings are the help. arguments.py reads them. No torch here."""
 
-Precedence is defaults, then --config FILE.yaml, then flags and key=value words. No torch here.
-"""
-
-import contextlib
 import dataclasses
 import enum
 import hashlib
-import io
 import json
-import keyword
 import math
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
-import dotenv
 import tyro
 
-from loratrain import InputError, limits, suggestion, user_path
-from loratrain.plugins import Plugin, Task, load
-from loratrain.prepare.arguments import (
-    PAIRS,
-    VARIABLE,
-    convert,
-    key_of,
-    merged_pairs,
-    negated,
-    read_settings,
-    split_arguments,
-)
-from loratrain.prepare.encoding import read_json, read_text
-from loratrain.prepare.flags import Data, Split
-from loratrain.prepare.redaction import REDACTED, as_variables, in_each_text, remember, safe_settings
-from loratrain.prepare.redaction import URL as URL
-from loratrain.prepare.redaction import URL_SECRET as URL_SECRET
-from loratrain.prepare.redaction import without_url_secrets as without_url_secrets
-from loratrain.prepare.scratch import Scratch
+from loratrain import limits, user_path
+from loratrain.redaction import REDACTED, as_variables, safe_settings
 
-DEFAULT_PLUGINS = ("signals", "memory", "compile", "progress", "metrics", "clock", "watchdog", "export", "report")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE_DATA = Path(__file__).parent / "examples" / "orders.jsonl"
-NOT_FOR_DEEPSPEED = {"train_batch_size", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast"}
-USUAL_FLAGS = """The flags that most runs need:
-  --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set
-  --model.name NAME        a Hub id or a folder
-  --output-dir FOLDER      the same command resumes the run that is there
-  --task NAME              sft, pretrain, dpo, grpo, ppo, classification, regression or reward
-  --epochs N               or --max-steps N
-  --batch-size N           rows in a step, over all ranks
-  --optim.lr RATE          the peak learning rate
-  --lora.r N               the adapters' rank; 0 trains all weights
-  --quant.type nf4         QLoRA: the base in 4 bits
-  --data.max-length N      longer rows are cut, and counted
-  --backend NAME           ddp, fsdp or deepspeed, under torchrun
-  --config FILE.yaml       any of the settings, from a file
-"""
-# The data settings that say where rows are. The others make tokens, so they can't do with a ${REDACTED} in them.
-DATA_SOURCES = ("data.path", "data.val_path", "data.test_path", "data.fetch_command")
 
 
 @dataclass
@@ -73,6 +30,123 @@ class Model:
     """The branch, tag or commit of a Hub model."""
     adapter: str | None = None
     """A PEFT LoRA adapter to start from. Its rank, alpha and targets apply, and by default its base."""
+
+
+@dataclass
+class Scratch:
+    """The GPT-style decoder that --model.name None trains from random weights."""
+
+    width: int = limits(256, 1)
+    """The size of a token's vector."""
+    heads: int = limits(4, 1)
+    """Attention heads. They must divide the width."""
+    layers: int = limits(4, 1)
+    """Blocks."""
+    length: int = limits(256, 2)
+    """The most tokens that it can read."""
+    vocabulary: int | None = limits(None, 1)
+    """Rows of the embedding. Default: the size of --data.tokenizer, or of the built-in one for bytes."""
+
+
+@dataclass
+class Columns:
+    """Column names, where detection doesn't fit."""
+
+    input: str | None = None
+    """The prompt, the chat messages, or the text."""
+    target: str | None = None
+    """The response, which is what the model learns to write."""
+    label: str | None = None
+    """The class or number of a labelled text."""
+    chosen: str | None = None
+    """The better response of a preference pair."""
+    rejected: str | None = None
+    """The worse one."""
+    system: str | None = None
+    """The row's system prompt."""
+
+
+@dataclass
+class Data:
+    """What to train on. `loratrain preview` shows the result, and `loratrain prepare` sums it up."""
+
+    path: tuple[str, ...] = ()
+    """Files, folders, globs, URLs, Hub data sets (owner/name) or catalogue ids. Default: the shipped example."""
+    val_path: tuple[str, ...] = ()
+    """Validation data, in place of the share that --split.val holds out."""
+    test_path: tuple[str, ...] = ()
+    """Test data, in place of the share that --split.test holds out."""
+    format: Literal["auto", "messages", "prompt_response", "preference", "labelled", "text"] = "auto"
+    """The layout of a row."""
+    columns: Columns = field(default_factory=Columns)
+    template: str | None = None
+    """Makes the prompt or the text from columns, as in 'Translate to {language}: {sentence}'."""
+    response_template: str | None = None
+    """Makes the response in the same way."""
+    system: str | None = None
+    """A system prompt for the conversations that have none."""
+    filter: str | None = None
+    """FILE.py or FILE.py:NAME, with a function keep(row) that says whether to use a row."""
+    skip_bad_rows: bool = False
+    """Count a row that can't be used and go on, rather than stop. A damaged file still stops the run."""
+    max_length: int | None = limits(None, 2)
+    """Longer rows are cut and counted. Default: 2048, or the model's limit if that is lower."""
+    max_samples: int | None = limits(None, 1)
+    """Use only this many rows, taken after shuffling and before splitting."""
+    shuffle: bool = True
+    """Shuffle before splitting, and again for every epoch."""
+    seed: int | None = limits(None, 0, 2**32)
+    """Fixes the split and the order of rows. Default: --seed."""
+    chat_template: str | None = None
+    """llama3, chatml, none (join prompt and response), or a Jinja file. Default: the model's."""
+    tokenizer: str | None = None
+    """A Hub id or a folder whose tokenizer and chat template are used in place of the model's."""
+    stream: bool = False
+    """Fetch and tokenise while training, for a corpus larger than the disk. Needs --max-steps."""
+    subset: str | None = None
+    """The subset of a Hub data set."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub data set."""
+    split: str = "train"
+    """The split that --data.path takes from a Hub data set or a folder with several."""
+    val_split: str = "validation"
+    """The same for --data.val-path."""
+    test_split: str = "test"
+    """The same for --data.test-path."""
+    catalogue: str | None = None
+    """A YAML or JSON file that gives each data set id a location and a sha256."""
+    fetch_command: str | None = None
+    """A command that fetches a data set by its id, as in 'mytool get {id} --into {folder}'."""
+    reader: str | None = None
+    """FILE.py or FILE.py:NAME, with a function read(path) that yields the rows of a file as dicts."""
+    file_type: Literal["auto", "json", "csv", "unquoted_tsv", "lines", "paragraphs", "document"] = "auto"
+    """How to read text files. The last three are plain text, and say what counts as a row."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8, UTF-16 or Windows-1252, as in shift_jis."""
+    decimal: Literal["auto", "comma", "point"] = "auto"
+    """The decimal mark in numeric labels. With point, they stay as typed."""
+    cache_dir: str | None = None
+    """Where token shards and downloads are kept. Default: $LORATRAIN_CACHE, or ~/.cache/loratrain."""
+    header: bool = True
+    """A table's first row names its columns. With --data.no-header, they are named by number: 1, 2, 3."""
+    quote: str = '"'
+    """The character around a table's cells that hold the delimiter or a line break."""
+    chat_options: tuple[str, ...] = ()
+    """KEY=VALUE variables for the chat template, in training and in sampling, as in enable_thinking=false."""
+
+
+@dataclass
+class Split:
+    """Shares of the rows that are held out. Identical rows stay together."""
+
+    val: float = limits(0.05, 0, 1)
+    """The share for validation."""
+    test: float = limits(0.0, 0, 1)
+    """The share that is scored once, after training."""
+    stratify: str | None = None
+    """Give each split the same mix of this column's values, or of those of a function stratum(row) in FILE.py."""
+    bins: int | None = limits(None, 2)
+    """The values to stratify by are numbers: group them in this many bins of equal count."""
 
 
 @dataclass
@@ -164,35 +238,6 @@ class Deepspeed:
     config: str | None = None
     """Your own DeepSpeed JSON. Its stage wins; batch, optimizer and precision stay with our flags."""
 
-    def settings(self, clip: float) -> tuple[dict[str, Any], list[str]]:
-        """What DeepSpeed is given, and notices of what in the user's file is set aside.
-
-        It sees fp32 training, one sample at a time: the loop does the batching, the schedule and
-        the loss scaling, and DeepSpeed's bf16 and fp16 modes would cast the adapters too.
-        """
-        theirs = _without_auto(read_json(user_path(self.config))) if self.config else {}
-        ours = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": clip}
-        overruled = [key for key in theirs if key in ours or key in NOT_FOR_DEEPSPEED]
-        notices = [f"in {self.config}, {', '.join(overruled)} have no effect: the flags set these."] * bool(overruled)
-        settings = {key: value for key, value in theirs.items() if key not in overruled}
-        settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the card in every pass
-        settings = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True} | settings
-        zero = settings.setdefault("zero_optimization", {})
-        if not isinstance(zero, dict) or zero.setdefault("stage", self.stage) not in (1, 2, 3):
-            raise InputError(f"{self.config}: zero_optimization.stage must be 1, 2 or 3. For none, use --backend ddp.")
-        if self.stage not in (zero["stage"], Deepspeed.stage):
-            notices.append(f"--deepspeed.stage has no effect: {self.config} sets stage {zero['stage']}.")
-        # By default it allocates 2 GB for the first, and with the second keeps a billion weights gathered.
-        zero.setdefault("reduce_bucket_size", 2**24)
-        zero.setdefault("stage3_max_reuse_distance", 0)
-        return settings | ours, notices
-
-
-def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
-    """Files written for transformers leave values to it with "auto". They get DeepSpeed's defaults."""
-    kept = {key: value for key, value in settings.items() if value != "auto"}
-    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
 
 @dataclass
 class Speed:
@@ -200,7 +245,7 @@ class Speed:
 
     fused: bool = True
     """Use the hand-written passes of fused/, not their plain autograd references."""
-    kernels: Literal["auto", "triton", "torch"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = field(default="auto", kw_only=True)
     """auto takes, on a card, each of our Triton kernels that passes its check there. triton insists on all."""
     share_prefix: bool = True
     """Compute the tokens that open every row of a pass only once (at dropout 0)."""
@@ -283,8 +328,9 @@ class Config:
         return {key: value for key, value in vars(self).items() if isinstance(value, kind)}
 
     @property
-    def objective(self) -> Task:
-        return next(section for section in vars(self).values() if isinstance(section, Task))
+    def objective(self) -> Any:
+        """The section that is the task: a plugins.Task."""
+        return next(section for section in vars(self).values() if getattr(section, "is_task", False))
 
     @property
     def shares_prefix(self) -> bool:
@@ -369,9 +415,6 @@ class Config:
         return tree
 
 
-Extended = TypeVar("Extended", bound=Config)
-
-
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
@@ -391,7 +434,7 @@ def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     values = {}
-    for key, _, _ in _settings(type(section)):
+    for key, _, _ in settings_of(type(section)):
         value = section
         for name in key.split("."):
             value = getattr(value, name)
@@ -399,162 +442,14 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def parse(
-    argv: Sequence[str],
-    prog: str = "train.py",
-    base: type[Extended] = Config,  # type: ignore[assignment]
-    plugins: Sequence[str] = (),
-) -> Extended:
-    """The command line, the YAML file that it names and .env, checked. A command may extend Config, and add plugins."""
-    # Plugins and the task bring flags of their own, so they are loaded first.
-    task, added, removed = read_early(argv, base, {"task": "sft", "plugins": [], "without": []}).values()
-    schema = _schema(base, "".join(task[:1]), [*added, *plugins], removed)
-    settings = {key: (kind, spec) for key, kind, spec in _settings(schema)}
-    flags, given = _read_given(argv, schema)  # again, now that their switches are known
-
-    # YAML values and words reach tyro as its defaults.
-    values = {key: _default(spec) for key, (_, spec) in settings.items()}
-    as_typed = {key: value for key, value in given.items() if VARIABLE.search(str(value))}
-    for key, value in given.items():
-        if key.startswith("variables."):
-            values["variables"][key.removeprefix("variables.")] = convert(key, value, str)
-            as_typed[key] = value
-        elif key in settings and (key, value) != ("variables", None):
-            values[key] = convert(key, value, settings[key][0])
-        elif not (inner := [name for name in [*settings, "variables.NAME"] if name.startswith(f"{key}.")]):
-            raise InputError(f"Unknown setting {key}.{_hint(key, settings)}")
-        elif value is not None:  # a section may have nothing under it
-            raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
-    if "help" in flags and base is Config:
-        print(USUAL_FLAGS)
-    values = flatten(_run_tyro(schema, flags, settings, values, prog)) | {"variables": values["variables"]}
-
-    for key, (_, spec) in settings.items():
-        if key.startswith("data.") and key not in DATA_SOURCES and REDACTED in str(values[key]):
-            raise InputError(f"{flag(key)} was saved without a part of a URL that may be a secret. Give it again.")
-        low, below = spec.metadata.get("limits", (None, None))
-        if low is not None and isinstance(values[key], int | float) and not low <= values[key] < below:
-            bounds = f"at least {low:g}" + (f" and below {below}" if below < math.inf else "")
-            raise InputError(f"{flag(key)} must be {bounds}, not {as_typed.get(key, values[key])}.")
-    config: Extended = _build(schema, values)
-    config.as_typed, config.given = as_typed, {key.replace(".no_", ".") for key in (*flags, *given)}
-    return config
-
-
-def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
-    """Loads .env, and reads a few settings as lists of words, before the others are known."""
-    if Path(".env").is_file():
-        for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
-            if text is not None:  # as UTF-8, whatever the locale
-                os.environb.setdefault(name.encode(), text.encode())
-    os.environ.setdefault("REDACTED", REDACTED)  # it stands for itself, so that a run's config.yaml can be read
-    flags, given = _read_given(argv, base)
-    return {key: flags.get(key) or convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
-
-
-def _read_given(argv: Sequence[str], schema: type) -> tuple[dict[str, list[str]], dict[str, Any]]:
-    """The flags, and the values from YAML files and words that no flag overrules."""
-    flags, words = split_arguments(argv, _switches(schema), [key for key, _, _ in _settings(schema)])
-    for key in ("config", "data.path"):  # as after an unset shell variable
-        if key in flags and not (flags[key] and all(flags[key])):
-            raise InputError(f"{flag(key)} needs a file, and got nothing.")
-    layers = [*(read_settings(user_path(path)) for path in flags.pop("config", [])), words]
-    given = {key: value for layer in layers for key, value in layer.items() if key not in flags}
-    pairs = [layer[PAIRS] for layer in (*layers, flags) if PAIRS in layer]
-    if len(pairs) > 1 and pairs[-1]:  # each sets only its own keys; an empty one clears all
-        flags.pop(PAIRS, None)
-        given[PAIRS] = merged_pairs(*pairs)
-    in_each_text(remember, [flags, given])
-    return flags, given
-
-
-def _switches(schema: type) -> set[str]:
-    keys = {key for key, kind, _ in _settings(schema) if kind is bool}
-    return keys | set(map(negated, keys))
-
-
-def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any], values: Any, prog: str) -> Any:
-    known = ["help", *settings, *sorted(_switches(schema))]
-    for key in flags.keys() - known:
-        raise InputError(f"Unknown flag {flag(key)}.{_hint(flag(key), map(flag, known))}")
-    for key, texts in flags.items():  # for a message like that of a YAML value
-        if key in settings and settings[key][0] is not bool and not _is_list(settings[key][0]):
-            if len(texts) != 1:
-                raise InputError(f"{flag(key)} takes one value, and got {len(texts)}. Quote a value that has spaces.")
-            convert(flag(key), texts[0], settings[key][0])
-    arguments = [word for key, texts in flags.items() for word in (flag(key), *texts)]
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            default, markers = _build(schema, values, checked=False), [tyro.conf.HelptextFromCommentsOff]  # slow
-            return tyro.cli(schema, args=arguments, default=default, prog=prog, config=markers)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        unboxed = re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]", " ", complaint.getvalue().strip().partition("\n")[2])
-        raise InputError(" ".join(unboxed.split())) from None
-
-
-def _is_list(kind: Any) -> bool:
-    return any(get_origin(option) in (tuple, list, set, dict) for option in (kind, *get_args(kind)))
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    if name == "version":
-        return " A manifest is run by `loratrain pipeline FILE`."
-    names = list(known)
-    in_section = [other for other in names if other.startswith(f"{name}.")]  # its main setting comes first
-    same_ending = sorted(other for other in names if other.endswith("." + name.lstrip("-")))
-    if related := in_section or same_ending:
-        return f" Did you mean {related[0]}?"
-    return suggestion(name, names) or " --help lists them all; a plugin's need it named in --plugins."
-
-
-def _schema(base: type[Config], task: str, added: Sequence[str], removed: Sequence[str]) -> type:
-    """Config, with one more section for the task and for each plugin."""
-    names = list(dict.fromkeys([*DEFAULT_PLUGINS, *added]))
-    for name in set(removed) - set(names):
-        raise InputError(f"--without {name}: no such plugin is in use. In use: {', '.join(names)}.")
-    wanted = [(task, Task), *((name, Plugin) for name in names if name not in removed)]
-    sections: dict[str, type] = {}
-    for name, kind in wanted:
-        key = key_of(Path(name).stem)
-        if key in sections or key in vars(base()) or hasattr(base, key) or key in ("config", "help"):
-            raise InputError(f"{name}: its flags would start with {flag(key)}, which is taken. Rename the file.")
-        if not key.isidentifier() or keyword.iskeyword(key):
-            raise InputError(f"{name}: a file's name becomes its flags' prefix. Rename it like my_plugin.py.")
-        sections[key] = load(name, kind)
-    fields = [(key, section, field(default_factory=section)) for key, section in sections.items()]
-    return dataclasses.make_dataclass("Config", fields, bases=(base,), namespace={"__doc__": base.__doc__})
-
-
-def _fields(section: type) -> list[tuple[dataclasses.Field[Any], Any]]:
+def fields_of(section: type) -> list[tuple[dataclasses.Field[Any], Any]]:
     kinds = get_type_hints(section)
     return [(spec, kinds[spec.name]) for spec in dataclasses.fields(section) if spec.init]
 
 
-def _settings(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
-    for spec, kind in _fields(section):
+def settings_of(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    for spec, kind in fields_of(section):
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            yield from _settings(kind, f"{prefix}{spec.name}.")
+            yield from settings_of(kind, f"{prefix}{spec.name}.")
         else:
             yield prefix + spec.name, kind, spec
-
-
-def _default(spec: dataclasses.Field[Any]) -> Any:
-    if spec.default_factory is not dataclasses.MISSING:
-        return spec.default_factory()
-    return tyro.MISSING if spec.default is dataclasses.MISSING else spec.default
-
-
-def _build(section: Any, values: dict[str, Any], prefix: str = "", checked: bool = True) -> Any:
-    """Dotted values to nested dataclasses. Unchecked, no __post_init__ runs: values may be missing."""
-    arguments = {}
-    for spec, kind in _fields(section):
-        key = prefix + spec.name
-        arguments[spec.name] = values[key] if key in values else _build(kind, values, key + ".", checked)
-    if checked:
-        return section(**arguments)
-    instance = object.__new__(section)
-    vars(instance).update(arguments)
-    return instance

@@ -42,13 +42,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import loratrain
-from loratrain import InputError, Preempted, RunError, checkpoint, data, lora, pretrained, tuning
-from loratrain.config import Config, parse
+from loratrain import InputError, Preempted, RunError, data, lora, optim, pretrained, user_path
+from loratrain.arguments import parse
+from loratrain.backends.ranks import from_rank, true_on_all_ranks
+from loratrain.checkpoint.finding import find
+from loratrain.checkpoint.folder import RunFolder, naming_a_full_disk
+from loratrain.checkpoint.format import Checkpoint, Progress
+from loratrain.checkpoint.identity import checksums, fingerprints
+from loratrain.checkpoint.saving import Saver
+from loratrain.config import Config, Deepspeed
+from loratrain.fused import products
 from loratrain.fused.projection import adapters_cast_once, forget_casts
-from loratrain.model import choose_attention as choose_attention
-from loratrain.plugins import STOP_STATUSES, Hooks, Run
+from loratrain.plugins import STOP_STATUSES, Hooks, Run, _loading
 from loratrain.plugins._output import relayed
 from loratrain.prepare.dataset import Rows, prepare
+from loratrain.prepare.encoding import read_json
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import cache_root, naming_the_path
 from loratrain.pretrained.weights import Checksum
@@ -110,13 +118,36 @@ def join(config: Config, store: dist.Store) -> Run:
         dist.init_process_group(library, store=store, rank=rank, world_size=world_size, timeout=PATIENCE)
         atexit.register(time.sleep, 0.2)  # a gloo thread that frees its last tensor while Python exits aborts it
 
-    precision = tuning.fastest_precision(device, world_size) if config.precision == "auto" else config.precision
+    precision = fastest_precision(device, world_size) if config.precision == "auto" else config.precision
     run = Run(config, config.folder(), rank, world_size, device, pretrained.DTYPES[precision], store)
     if config.device == "auto" and device.type == "cpu" and was_given_a_card():
         problem = "this job has a GPU that torch can't use, so it runs on the CPU"
         print(f"warning: {problem}. Check torch's build and the driver, or give --device cpu.", file=sys.stderr)
     run.result["chosen"] = {"device": device.type, "precision": precision, "threads": torch.get_num_threads()}
     return run
+
+
+def fastest_precision(device: torch.device, world_size: int) -> str:
+    """Without hardware for it, bf16 is no faster than fp32."""
+    on_cpu = device.type == "cpu"
+    if true_on_all_ranks(products.CPU_HAS_BF16 if on_cpu else torch.cuda.is_bf16_supported(False), world_size):
+        return "bf16"
+    return "fp32" if on_cpu else "fp16"
+
+
+def precision_on_resume(run: Run, earlier: dict[str, Any]) -> str:
+    """Under auto a run keeps its precision, unless it has come to a device that lacks it. `earlier` is its `chosen`."""
+    fastest: str = run.result["chosen"]["precision"]
+    had: str = earlier["precision"]
+    if run.config.precision != "auto" or had == fastest:
+        return fastest
+    on_an_older_card = (had, fastest) == ("bf16", "fp16")
+    from_a_card_in_fp16 = (had, earlier["device"], run.device.type) == ("fp16", "cuda", "cpu")
+    if on_an_older_card or from_a_card_in_fp16:
+        run.log(f"notice: the run was in {had}, which this device lacks. It goes on in {fastest}.")
+        return fastest
+    run.log(f"notice: the run keeps its precision, {had}. For a new one, --precision would be {fastest} here.")
+    return had
 
 
 def was_given_a_card() -> bool:
@@ -139,8 +170,8 @@ def mean_over_ranks(sums: dict[str, Tensor], units: int) -> dict[str, Any]:
 
 def forward(run: Run, batch: data.Batch, sums: dict[str, Tensor]) -> Tensor:
     """A pass's summed loss. Its metrics are added to `sums`, on the device: nothing waits for them."""
-    run.beats += 1
-    outputs = run.config.objective.loss(run.model, batch)
+    run.passes_done += 1
+    outputs = run.task.loss(run.model, batch)
     for name, value in outputs.items():
         sums[name] = sums.get(name, 0) + value.detach().double() * batch.weight
     return outputs["loss"] * batch.weight
@@ -168,10 +199,10 @@ class Backend:
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
         self.model = self.place(model) or model
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.optimizer = lora.adamw(self.run.config.optim, self.trainable, self.shapes)
+        self.optimizer = optim.adamw(self.run.config.optim, self.trainable, self.shapes)
 
     def place(self, model: Any) -> Any:
-        lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
+        lora.materialise(model.modules(), self.base_dtype, self.run.device, self.run.device)
 
     def begin_pass(self, last: bool) -> None:
         """Before each training forward: gradients need to be exchanged only in a step's last pass."""
@@ -212,10 +243,10 @@ class Backend:
         """This rank's part of each trainable weight, where the next pass will read it."""
         self.reshard()
         forget_casts()
-        return [lora.local(getattr(weight, "ds_tensor", weight).data) for weight in self.trainable.values()]
+        return [optim.local(getattr(weight, "ds_tensor", weight).data) for weight in self.trainable.values()]
 
     def moments(self, updates: int, loading: bool) -> contextlib.AbstractContextManager[None]:
-        return lora.full_moments(self.optimizer, self.trainable.values(), updates, loading)
+        return optim.full_moments(self.optimizer, self.trainable.values(), updates, loading)
 
 
 class DDP(Backend):
@@ -256,7 +287,7 @@ class FSDP(Backend):
         # which quantised bytes don't survive. For this moment, Parameters start frozen.
         with mock.patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
             for block in self.blocks:
-                lora.settle(block.modules(), self.base_dtype, run.device, run.device)
+                lora.materialise(block.modules(), self.base_dtype, run.device, run.device)
                 fully_shard(block, **options)
             fully_shard(model, **options)  # the embeddings straight from their file; only the shards are cast
             model._apply(lambda x: x.to(lora.stored_dtype(x, self.base_dtype)) if isinstance(x, nn.Parameter) else x)
@@ -284,10 +315,43 @@ class FSDP(Backend):
         tensor.to_local().copy_(own.to_local())
 
 
+NOT_FOR_DEEPSPEED = {"train_batch_size", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast"}
+
+
+def deepspeed_settings(flags: Deepspeed, clip: float) -> tuple[dict[str, Any], list[str]]:
+    """What DeepSpeed is given, and notices of what in the user's file is set aside.
+
+    It sees fp32 training, one sample at a time: the loop does the batching, the schedule and
+    the loss scaling, and DeepSpeed's bf16 and fp16 modes would cast the adapters too.
+    """
+    theirs = _without_auto(read_json(user_path(flags.config))) if flags.config else {}
+    ours = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": clip}
+    overruled = [key for key in theirs if key in ours or key in NOT_FOR_DEEPSPEED]
+    notices = [f"in {flags.config}, {', '.join(overruled)} have no effect: the flags set these."] * bool(overruled)
+    settings = {key: value for key, value in theirs.items() if key not in overruled}
+    settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the card in every pass
+    settings = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True} | settings
+    zero = settings.setdefault("zero_optimization", {})
+    if not isinstance(zero, dict) or zero.setdefault("stage", flags.stage) not in (1, 2, 3):
+        raise InputError(f"{flags.config}: zero_optimization.stage must be 1, 2 or 3. For none, use --backend ddp.")
+    if flags.stage not in (zero["stage"], Deepspeed.stage):
+        notices.append(f"--deepspeed.stage has no effect: {flags.config} sets stage {zero['stage']}.")
+    # By default it allocates 2 GB for the first, and with the second keeps a billion weights gathered.
+    zero.setdefault("reduce_bucket_size", 2**24)
+    zero.setdefault("stage3_max_reuse_distance", 0)
+    return settings | ours, notices
+
+
+def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    """Files written for transformers leave values to it with "auto". They get DeepSpeed's defaults."""
+    kept = {key: value for key, value in settings.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 class DeepSpeed(Backend):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.settings, notices = run.config.deepspeed.settings(run.config.optim.clip)
+        self.settings, notices = deepspeed_settings(run.config.deepspeed, run.config.optim.clip)
         for notice in notices:
             run.log(f"notice: {notice}")
         self.stage = self.settings["zero_optimization"]["stage"]
@@ -310,7 +374,7 @@ class DeepSpeed(Backend):
         import deepspeed
 
         if self.stage < 3:
-            return lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
+            return lora.materialise(model.modules(), self.base_dtype, self.run.device, self.run.device)
         partition = functools.partial(deepspeed.zero.Init, config_dict_or_path=self.settings, dtype=torch.float32)
         outside = set(model.parameters()) - {weight for block in model.blocks for weight in block.parameters()}
         for weight in [weight for weight in model.parameters() if weight in outside]:  # only their shards are cast
@@ -318,9 +382,9 @@ class DeepSpeed(Backend):
             partition(nn.ParameterList([weight]))
             weight.ds_tensor.data = weight.ds_tensor.data.to(lora.stored_dtype(weight, self.base_dtype))
         for block in model.blocks:
-            lora.settle(block.modules(), self.base_dtype, self.run.device, self.run.device)
+            lora.materialise(block.modules(), self.base_dtype, self.run.device, self.run.device)
             partition(block)
-        lora.settle(model.modules(), self.base_dtype, self.run.device, self.run.device)
+        lora.materialise(model.modules(), self.base_dtype, self.run.device, self.run.device)
         deepspeed.utils.set_z3_leaf_modules(model, list(set(map(type, model.blocks))))  # gathered at once, as in FSDP
         # It lets a block go once the input's gradient is there: at once, if the input needs none.
         model.blocks[0].register_forward_pre_hook(lambda _, inputs: (inputs[0].requires_grad_(), *inputs[1:]))
@@ -375,7 +439,7 @@ class DeepSpeed(Backend):
         zero = self.engine.optimizer
         masters = zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
         relink = (lambda: None) if self.stage == 3 else zero._relink_hp_params_optimizer_state
-        with lora.full_moments(self.optimizer, masters, updates, loading):
+        with optim.full_moments(self.optimizer, masters, updates, loading):
             relink()
             yield
         relink()
@@ -397,25 +461,25 @@ def is_finite(loss: float | None) -> bool:
 
 class Trainer:
     def __init__(self, run: Run) -> None:
-        self.run, self.config, self.task = run, run.config, run.config.objective
+        self.run, self.config, self.task = run, run.config, run.task
         self.hook = Hooks(run)
-        self.progress = checkpoint.Progress(first_loss_scale(run.dtype))
-        self.folder = checkpoint.RunFolder(run)
-        self.shares_casts = tuning.has_only_built_ins(run.config)
+        self.progress = Progress(first_loss_scale(run.dtype))
+        self.folder = RunFolder(run)
+        self.shares_casts = _loading.has_only_built_ins(run.config)
         self.weights_were_set = False  # by a plugin, since the last validation
         run.end = self.end
 
     def __call__(self) -> str:
         """The whole run. Returns its status."""
         run, status = self.run, "failed"
-        with run.cleanup, contextlib.closing(self.folder), checkpoint.naming_a_full_disk(run.folder):
+        with run.cleanup, contextlib.closing(self.folder), naming_a_full_disk(run.folder):
             try:
                 if run.folder.exists():  # a second run is refused at once, and bad input leaves no empty folder
                     self.folder.claim()
                 self.hook("on_setup")
                 self.plan()
                 self.folder.claim()
-                resumed, ended = checkpoint.find(run, self.folder)
+                resumed, ended = find(run, self.folder)
                 if ended and not resumed:
                     run.log(f"Nothing to do: {run.folder} has {ended}. Ask for more steps or epochs, or add --fresh.")
                     return (status := ended)
@@ -444,7 +508,7 @@ class Trainer:
             run.log(f"notice: {notice}")
         run.origin = Origin(config)
         if not self.hook.is_implemented("build_model"):
-            pretrained.read_architecture(run.origin.settings, run.origin.base.name)
+            _loading.check_family(run)
         self.backend = BACKENDS[config.backend](run)
         run.base_shards = self.backend.base_shards
         if config.data.stream and not config.max_steps:
@@ -457,45 +521,42 @@ class Trainer:
         per_epoch = batches * self.task.steps_per_batch
         run.total_steps = config.max_steps or max(1, math.ceil(round(config.epochs * per_epoch, 6)))
 
-        self.network = pretrained.assemble(run, self.hook)
+        self.network = _loading.assemble(run, self.hook)
         run.architecture = self.network.shape
         run.adapter_weights = sum(weight.numel() for weight in self.network.trainable().values())
-        run.result["fingerprints"] = checkpoint.fingerprints(run, self.network)
+        run.result["fingerprints"] = fingerprints(run, self.network)
         if not same_on_all_ranks(run.result["fingerprints"]["model"]):
             raise InputError("The nodes have different weights under --model.name. Give each the same files.")
-        run.result["checksums"] = checkpoint.checksums(run)
+        run.result["checksums"] = checksums(run)
         if self.network.from_files and run.rank == 0:
             run.base_checksum = Checksum(run.origin.base, cache_root(config.data))
 
-    def load(self, resumed: checkpoint.Checkpoint | None) -> None:
+    def load(self, resumed: Checkpoint | None) -> None:
         """The base, its adapters, the backend around them, and the loader that feeds them."""
         run, config, shape = self.run, self.config, self.run.architecture
         model, chosen = self.network.model, run.result["chosen"]
         run.state = resumed.state["plugins"] if resumed else {}
         if resumed:
-            chosen["precision"] = tuning.precision_on_resume(run, resumed.state["result"]["chosen"])
+            chosen["precision"] = precision_on_resume(run, resumed.state["result"]["chosen"])
             run.dtype = pretrained.DTYPES[chosen["precision"]]
             self.progress.loss_scale = first_loss_scale(run.dtype)
         run.micro_tokens = 1024 if config.micro_tokens == "auto" else config.micro_tokens
         wanted = config.checkpoint_layers
         run.checkpoint_layers = 0 if wanted == "auto" else shape.layers if wanted == "all" else wanted
-        run.attention = tuning.proven_attention(run, model)
-        run.kernels = tuning.choose_kernels(run, model)
-        run.base_dtype = tuning.base_dtype(run, model)
+        _loading.choose_compute(run, self.network)
         self.hook("on_plan")  # the memory plugin settles what is auto
         chosen.update(attention=run.attention, micro_tokens=run.micro_tokens, checkpoint_layers=run.checkpoint_layers)
         chosen.update(kernels="triton" if run.kernels else "torch", triton_kernels=sorted(run.kernels))
         self.folder.begin(resumed)
 
         torch.manual_seed(config.seed)
-        self.network.make_ready(run, self.hook, run.attention)
-        run.base_dtype = tuning.base_dtype(run, model)  # again, since a plugin may have changed the model
+        _loading.make_ready(run, self.hook, self.network)
         self.backend.wrap(model)
         run.model, run.own_weights = self.backend.model, self.backend.own_weights
         run.get_weights, run.set_weights = functools.partial(self.backend.get, slot="weight"), self.set_weights
-        run.loader = data.Loader.of(run, run.dataset.encoder.max_length)
+        run.loader = _loading.loader(run, run.dataset.encoder.max_length)
         self.hook("on_optimizer", self.backend.optimizer)
-        self.saver = checkpoint.Saver(run, self.backend, self.network, self.progress, self.hook)
+        self.saver = Saver(run, self.backend, self.network, self.progress, self.hook)
         self.saver.resume(resumed)
         base = f", {config.quant.type} base" if config.quant.type != "none" else ""
         how = f"{config.backend} on {run.world_size} x {run.device.type}, {chosen['precision']}{base}"
@@ -509,7 +570,7 @@ class Trainer:
         self.saver.saved_step, self.weights_were_set = -1, True
 
     def steps(self) -> Iterator[data.Step]:
-        batches = data.prefetched(self.run.loader.remaining(self.run, self.progress.position))
+        batches = data.prefetched(_loading.remaining_steps(self.run, self.progress.position))
         return self.task.steps(self.run, batches, training=True)
 
     def fit(self) -> str:
@@ -639,9 +700,9 @@ class Trainer:
         if self.vote(may_save=False) in ("preempted", "rejected"):
             return
         losses = [metrics.get(name, 0) for name in ("loss", "val_loss")]
-        last_step_worked, validation_worked = checkpoint.from_rank(0, list(map(is_finite, losses)))
+        last_step_worked, validation_worked = from_rank(0, list(map(is_finite, losses)))
         is_proven = validation_worked and len(run.dataset.val) > 0
-        works = is_proven or checkpoint.from_rank(0, self.has_finite_outputs())
+        works = is_proven or from_rank(0, self.has_finite_outputs())
         if not works:
             self.saver.finish()
             raise RunError(
@@ -675,7 +736,7 @@ class Trainer:
                 )
         status = self.vote(may_save=False) or "finished"
         if status != "preempted":
-            written = checkpoint.from_rank(0, self.hook("build_export", source))
+            written = from_rank(0, self.hook("build_export", source))
             for key in ("exporting_as", "exporting_step"):  # before a store publishes the result
                 run.result.pop(key, None)
             for path in written:

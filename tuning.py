@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 from loratrain import InputError, printable
+from loratrain.backends.ranks import true_on_all_ranks
 from loratrain.config import Config
-from loratrain.fused import checks, products
+from loratrain.fused import checks
 from loratrain.fused.launching import UsesKernels
 from loratrain.lora import Linear
 from loratrain.model import Architecture, Decoder, choose_attention
@@ -25,14 +26,6 @@ PACKAGE = Path(__file__).resolve().parent
 DEVICES_FOR_TRITON = ("cuda",)  # elsewhere it has only its interpreter, which is for tests
 
 
-def _true_on_all_ranks(value: bool, world_size: int) -> bool:
-    """All ranks must call this. Their cards may differ, and they have to choose alike."""
-    agreed = torch.tensor(int(value))
-    if world_size > 1:
-        dist.all_reduce(agreed, dist.ReduceOp.MIN)
-    return bool(agreed)
-
-
 def has_only_built_ins(config: Config) -> bool:
     """Whether the task and all plugins are ours. Other code may count on fp32 weights, or write to them unseen."""
     additions = [config.objective, *config.sections(Plugin).values()]
@@ -40,29 +33,6 @@ def has_only_built_ins(config: Config) -> bool:
 
 
 # --- Precision -------------------------------------------------------------------------------------
-
-
-def fastest_precision(device: torch.device, world_size: int) -> str:
-    """Without hardware for it, bf16 is no faster than fp32."""
-    on_cpu = device.type == "cpu"
-    if _true_on_all_ranks(products.CPU_HAS_BF16 if on_cpu else torch.cuda.is_bf16_supported(False), world_size):
-        return "bf16"
-    return "fp32" if on_cpu else "fp16"
-
-
-def precision_on_resume(run: Run, earlier: dict[str, Any]) -> str:
-    """Under auto a run keeps its precision, unless it has come to a device that lacks it. `earlier` is its `chosen`."""
-    fastest: str = run.result["chosen"]["precision"]
-    had: str = earlier["precision"]
-    if run.config.precision != "auto" or had == fastest:
-        return fastest
-    on_an_older_card = (had, fastest) == ("bf16", "fp16")
-    from_a_card_in_fp16 = (had, earlier["device"], run.device.type) == ("fp16", "cuda", "cpu")
-    if on_an_older_card or from_a_card_in_fp16:
-        run.log(f"notice: the run was in {had}, which this device lacks. It goes on in {fastest}.")
-        return fastest
-    run.log(f"notice: the run keeps its precision, {had}. For a new one, --precision would be {fastest} here.")
-    return had
 
 
 def base_dtype(run: Run, model: nn.Module) -> torch.dtype:
@@ -115,7 +85,7 @@ def proven_attention(run: Run, model: Any) -> str:
     kind = choose_attention(run)
     if not isinstance(model, Decoder):  # a plugin's own model has not heard of tiled
         return "sdpa" if kind == "tiled" else kind
-    if not _true_on_all_ranks(kind == "flash", run.world_size):
+    if not true_on_all_ranks(kind == "flash", run.world_size):
         return "sdpa" if kind == "flash" else kind
     reason = failed_checks(run, model, ["flash"]).get("flash")
     if not reason:

@@ -8,13 +8,15 @@ import torch
 import torch.distributed as dist
 
 from loratrain import InputError, user_path
+from loratrain.backends.ranks import from_rank
+from loratrain.checkpoint import ownership
 from loratrain.checkpoint.folder import RunFolder
-from loratrain.checkpoint.format import Checkpoint, Damaged, State, from_rank, listed, read_state
+from loratrain.checkpoint.format import Checkpoint, Damaged, State, listed, read_state
 from loratrain.checkpoint.identity import another_run, compare, differing
 from loratrain.config import dotted
-from loratrain.plugins import Run, _ownership
+from loratrain.plugins import Run
 from loratrain.plugins.export import reason_to_export
-from loratrain.prepare.redaction import safe_settings
+from loratrain.redaction import safe_settings
 
 
 def newest(run: Run, folder: Path) -> Checkpoint | None:
@@ -41,7 +43,7 @@ def newest(run: Run, folder: Path) -> Checkpoint | None:
                 run.log(f"warning: {problem} Falling back to step {step}.")
                 if is_own and holder == run.rank:
                     target = broken.with_name(f"damaged-{broken.name}")
-                    broken.rename(_ownership.unused(target.parent, target.name) if target.exists() else target)
+                    broken.rename(ownership.unused(target.parent, target.name) if target.exists() else target)
             return Checkpoint(path, found, rank, is_own)
         damaged.append((rank, path, found))
     if damaged:

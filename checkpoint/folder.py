@@ -8,14 +8,15 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import yaml
 
 from loratrain import InputError, RunError
+from loratrain.checkpoint import ownership
 from loratrain.checkpoint.format import Checkpoint, State, listed
 from loratrain.checkpoint.identity import FINGERPRINTS
-from loratrain.plugins import Plugin, Run, _ownership
+from loratrain.plugins import Plugin, Run
 from loratrain.prepare.storage import NO_ROOM, write_json, write_text
 
 RESULTS = ("result.json", "adapter", "model")
@@ -36,10 +37,6 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def result_of(run: Run, status: str) -> dict[str, Any]:
-    return {"status": status, "step": run.step, "total_steps": run.total_steps, "ranks": run.world_size} | run.result
-
-
 class RunFolder:
     """Only rank 0 writes anything."""
 
@@ -54,14 +51,14 @@ class RunFolder:
 
     def names(self) -> list[str]:
         """What this run may write, move or remove."""
-        has_profile = "profile" in self.run.config.sections(Plugin) or _ownership.is_ours(self.path / "profile")
+        has_profile = "profile" in self.run.config.sections(Plugin) or ownership.is_ours(self.path / "profile")
         return [name for name in RUN_FILES if name != "profile" or has_profile]
 
     def claim(self) -> None:
         if self.run.rank:
             return
         if not self.lock:
-            _ownership.refuse_foreign(self.path, self.names())
+            ownership.refuse_foreign(self.path, self.names())
         for tries_left in reversed(range(20)):  # a run that was just killed may take a moment to let go
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -82,7 +79,7 @@ class RunFolder:
         """The result and the settings of a run that has ended here."""
         with contextlib.suppress(OSError, ValueError, KeyError, yaml.YAMLError):
             result = json.loads((self.path / "result.json").read_text(encoding="utf-8"))
-            is_whole = all(_ownership.is_ours(self.path / name) for name in ("result.json", "config.yaml"))
+            is_whole = all(ownership.is_ours(self.path / name) for name in ("result.json", "config.yaml"))
             if is_whole and "exporting_as" in result:  # it was stopped, or failed, while it exported again
                 result["status"] = result["exporting_as"]
             if is_whole and result["status"] in COMPLETE and result["fingerprints"].keys() >= FINGERPRINTS.keys():
@@ -99,7 +96,7 @@ class RunFolder:
                 raise InputError(
                     f"{source.flag} {source.name} lies where this run writes. Choose another --output-dir."
                 )
-        settings = _ownership.settings_text(self.run.config.saved())
+        settings = ownership.settings_text(self.run.config.saved())
         present = [self.path / name for name in self.names() if (self.path / name).exists()]
         if resumed and resumed.is_own:  # going back leaves what came after
             earlier = [path for step, path in listed(self.path).items() if step > resumed.state["step"]]
@@ -109,8 +106,8 @@ class RunFolder:
         else:  # a start that saved nothing is worth keeping only if it was of something else
             same = self.path / "config.yaml" in present and present[0].read_bytes() == settings.encode()
             earlier = present if self.path / "metrics.jsonl" in present and not same and not resumed else []
-        if earlier or any(map(_ownership.is_edited, present)):
-            aside = _ownership.unused(self.path, "earlier")
+        if earlier or any(map(ownership.is_edited, present)):
+            aside = ownership.unused(self.path, "earlier")
             (aside / "checkpoints").mkdir(parents=True)
             for path in present:
                 if path.is_file() and path not in earlier:
@@ -129,4 +126,4 @@ class RunFolder:
             run, packages = self.run, ("loratrain", "torch", "tokenizers", "bitsandbytes", "deepspeed")
             versions = {name: sys.modules[name].__version__ for name in packages if name in sys.modules}
             versions["python"] = sys.version.split()[0]
-            write_json(self.path / "result.json", result_of(run, status) | {"versions": versions})
+            write_json(self.path / "result.json", run.summary(status) | {"versions": versions})

@@ -110,7 +110,7 @@ class Checkpoint:
             key, values = slot_key(network.key(name), slot), torch.empty(shape)
             if dist.get_rank() == self.rank:
                 stored = (
-                    network.turned(name, safetensors.safe_open(files[key], "pt").get_tensor(key))
+                    network.swap_layout(name, safetensors.safe_open(files[key], "pt").get_tensor(key))
                     if key in files
                     else None
                 )
@@ -123,9 +123,3 @@ class Checkpoint:
 
 def slot_key(name: str, slot: str) -> str:
     return name if slot == "weight" else f"{name}.{slot}"
-
-
-def from_rank(rank: int, value: Any) -> Any:
-    values = [value]
-    dist.broadcast_object_list(values, rank)
-    return values[0]

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from loratrain import InputError
-from loratrain.checkpoint.format import State, from_rank
+from loratrain.backends.ranks import from_rank
+from loratrain.checkpoint.format import State
 from loratrain.config import differences, dotted
 from loratrain.plugins import Run
-from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import sha256
 from loratrain.pretrained import Network, fingerprint
+from loratrain.redaction import safe_settings
 
 # What must stay the same for a run to go on, with the settings that can change it.
 FINGERPRINTS = {
@@ -22,7 +23,7 @@ FINGERPRINTS = {
 
 
 def fingerprints(run: Run, network: Network) -> dict[str, str]:
-    config, uses = run.config, run.config.objective.steps_per_batch
+    config, uses = run.config, run.task.steps_per_batch
     return {
         "model": fingerprint(run.origin.base, network.from_files),
         "quantisation": config.quant.type + ", single" * (config.quant.type[-1] == "4" and not config.quant.double),

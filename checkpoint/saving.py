@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loratrain import InputError, RunError
+from loratrain.backends.ranks import from_rank
 from loratrain.checkpoint.finding import named
 from loratrain.checkpoint.format import (
     FORMAT_VERSION,
@@ -25,14 +26,13 @@ from loratrain.checkpoint.format import (
     Progress,
     State,
     Trainable,
-    from_rank,
     path_of,
     read_state,
     slot_key,
     write_state,
 )
 from loratrain.checkpoint.identity import with_base
-from loratrain.lora import MOMENTS
+from loratrain.optim import MOMENTS
 from loratrain.plugins import Hooks, Run
 from loratrain.prepare.storage import as_json, sha256, whole_folder
 from loratrain.pretrained import Network
@@ -148,7 +148,7 @@ class Saver:
             piece, size = {}, 0
             for name, slot, values in self._gathered(slots):
                 if self.run.rank == 0:
-                    values = self.network.turned(name, values.detach())
+                    values = self.network.swap_layout(name, values.detach())
                     piece[slot_key(self.network.key(name), slot)] = torch.empty(values.shape).copy_(values)
                     size += values.nbytes
                 if size >= PIECE_BYTES and not as_adapter:
@@ -167,7 +167,7 @@ class Saver:
         ends = dict(zip(shapes, itertools.accumulate(4 * shape.numel() for shape in shapes.values()), strict=True))
         lots = [list(lot) for _, lot in itertools.groupby(shapes, lambda name: 8 * ends[name] // PIECE_BYTES)]
         for names, slot in itertools.product(lots, slots):
-            self.run.beats += 1
+            self.run.passes_done += 1
             yield from zip(names, itertools.repeat(slot), self.backend.get(names, slot), strict=False)
 
     def _write(self, path: Path, state: State, pieces: "queue.Queue[Any]") -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from loratrain import InputError, RunError, __version__, printable, suggestion
 from loratrain.plugins._output import relayed
-from loratrain.prepare.redaction import hidden_on_console
 from loratrain.prepare.storage import naming_the_path
+from loratrain.redaction import hidden_on_console
 
 COMMANDS = {
     "train": ("loratrain.train", "fine-tune a model; the same as train.py"),

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loratrain import InputError, Preempted, RunError
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.launch import jobs
 from loratrain.launch.lighthouse import Lighthouse
 from loratrain.plugins import Plugin

@@ -12,7 +12,6 @@ import torch
 from loratrain import InputError, limits, printable
 from loratrain.config import Config
 from loratrain.launch import trained
-from loratrain.model import generate
 from loratrain.plugins._loading import load
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.layouts import Columns, Conversation, asked
@@ -20,6 +19,7 @@ from loratrain.prepare.messages import Message
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.values import to_row
 from loratrain.prepare.windows import Converter
+from loratrain.sampling import generate
 
 
 @dataclass

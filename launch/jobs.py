@@ -14,9 +14,9 @@ from typing import Any
 
 from loratrain import InputError, cores
 from loratrain.config import Config
-from loratrain.plugins._store import Store
 from loratrain.plugins.signals import STOP_SIGNALS, signals_to_catch
-from loratrain.prepare.redaction import as_variables
+from loratrain.plugins.stores._store import Store
+from loratrain.redaction import as_variables
 
 ROOT = Path(__file__).resolve().parents[1]
 SAVE_SECONDS = 600  # that torchrun leaves its ranks after a signal

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tyro
 
 from loratrain import InputError
-from loratrain.plugins._roster import host_and_port, torchft
+from loratrain.plugins.diloco._roster import host_and_port, torchft
 
 
 @dataclass

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loratrain import InputError
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.launch import jobs
-from loratrain.plugins._roster import host_and_port
+from loratrain.plugins.diloco._roster import host_and_port
 
 CHATTER = re.compile(r"[WE]\d{4} .* torch/distributed/.*(death signal|closing signal|exitcode: (2|75)\))")
 # Node 0's torchrun holds the store, and may leave before another node has read there that all are done.

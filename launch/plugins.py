@@ -6,35 +6,41 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loratrain import printable
-from loratrain.config import DEFAULT_PLUGINS
-
-BUILT_IN = Path(__file__).parents[1] / "plugins"
+from loratrain.arguments import DEFAULT_PLUGINS
+from loratrain.plugins import Plugin, Task, _finding
 
 
 def described(folder: Path) -> Iterator[tuple[str, str]]:
+    return first_lines({path.stem: path for path in sorted(folder.glob("[!_]*.py"))})
+
+
+def first_lines(files: dict[str, Path]) -> Iterator[tuple[str, str]]:
     """By each file's first docstring, without running it."""
-    for path in sorted(folder.glob("[!_]*.py")):
+    for name, path in files.items():
         try:
             tree = ast.parse(path.read_bytes())
         except (OSError, SyntaxError, ValueError) as error:
-            yield path.stem, f"Does not load: {error}"
+            yield name, f"Does not load: {error}"
             continue
         texts = [ast.get_docstring(node) for node in (tree, *tree.body) if isinstance(node, ast.Module | ast.ClassDef)]
-        yield path.stem, next(filter(None, texts), "").partition("\n")[0]
+        yield name, next(filter(None, texts), "").partition("\n")[0]
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     argparse.ArgumentParser(
         prog, description="Lists the built-in plugins and tasks, and those in ./plugins."
     ).parse_args(argv)
-    built_in, own = dict(described(BUILT_IN)), Path("plugins")
+    built_in, own = dict(first_lines(_finding.built_in(Plugin))), Path("plugins")
     groups = {
         "On unless named in --without": {name: built_in.pop(name) for name in DEFAULT_PLUGINS},
         "For --plugins": built_in,
-        "For --task": dict(described(BUILT_IN / "tasks")),
+        "For --task": dict(first_lines(_finding.built_in(Task))),
     }
-    if own.resolve() != BUILT_IN.resolve():
-        groups |= {"In ./plugins": dict(described(own)), "In ./plugins/tasks": dict(described(own / "tasks"))}
+    if own.resolve() != _finding.FOLDER:
+        groups |= {
+            "In ./plugins": dict(described(own)),
+            "In ./plugins/tasks": dict(described(own / "tasks")),
+        }
     for title, lines in groups.items():
         if lines:
             print(printable("\n".join([f"{title}:", *(f"  {name:15} {line}" for name, line in lines.items()), ""])))

@@ -12,14 +12,14 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from loratrain import InputError, checkpoint, printable, user_path
-from loratrain.config import Config
+from loratrain import InputError, printable, user_path
+from loratrain.checkpoint.folder import naming_a_full_disk
+from loratrain.config import Config, Data
 from loratrain.launch import trained
 from loratrain.plugins import Run
 from loratrain.plugins._loading import load, scores
 from loratrain.plugins.tasks._labelled import check_kind, encoder_for, read
 from loratrain.prepare.examples import Dropped, Example
-from loratrain.prepare.flags import Data
 from loratrain.prepare.layouts import MESSAGES, PROMPTS
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.storage import as_json, whole_file
@@ -49,7 +49,7 @@ class Predictor:
 
     def rows(self) -> Iterator[tuple[Row, Example | None]]:
         """Every row stays, in its place: one with no text gets no prediction."""
-        converter = Converter(self.encoder, self.run.config.objective, joined=False)
+        converter = Converter(self.encoder, self.run.task, joined=False)
         for file in self.files:
             reader = converter.read(file)
             reader.keeps_blank_rows = True
@@ -151,7 +151,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     if not config.output:
         return write(sys.stdout, rows, None)
     with (
-        checkpoint.naming_a_full_disk(target),
+        naming_a_full_disk(target),
         whole_file(target) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,
     ):

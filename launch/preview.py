@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loratrain import limits, printable
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.examples import Example
 from loratrain.prepare.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from pathlib import Path
 import tyro
 
 from loratrain import InputError
-from loratrain.plugins._ownership import is_report
-from loratrain.plugins._page import Shown, page
+from loratrain.checkpoint.ownership import is_report
+from loratrain.plugins.report._page import Shown, page
 
 
 @dataclass

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from loratrain import printable
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.prepare.dataset import TITLES, Dataset, Rows, prepare
 
 SHOWN_LABELS = 20

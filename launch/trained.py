@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loratrain import printable, train
-from loratrain.config import Config, Extended, parse
+from loratrain.arguments import Extended, parse
+from loratrain.config import Config
 from loratrain.plugins import Run
 from loratrain.prepare.origin import Origin
 

@@ -1,4 +1,4 @@
-"""The hook API. Every other file in this folder is one plugin; tasks/ holds the objectives.
+"""The hook API. Beside it, a file is a plugin, kin share a folder, and a name that starts with _ is a helper.
 
 No torch here: `loratrain preview` loads plugins and tasks for their flags.
 """
@@ -6,21 +6,15 @@ No torch here: `loratrain preview` loads plugins and tasks for their flags.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import importlib
-import importlib.util
-import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loratrain import InputError, suggestion, user_path
+from loratrain import InputError
 from loratrain.plugins import _results
-from loratrain.prepare.redaction import hidden
+from loratrain.redaction import hidden
 
 if TYPE_CHECKING:
     import torch
@@ -63,9 +57,9 @@ class Run:
     micro_tokens: int = field(init=False)  # on_plan may set this and the next
     checkpoint_layers: int = field(init=False)
     reserved: dict[str, int] = field(default_factory=dict)  # bytes that a task needs besides, by what would save them
-    attention: str = "sdpa"  # the kind that --speed.attention came to
-    kernels: frozenset[str] = frozenset()  # the Triton kernels that passed their checks; on_plan may take some out
-    base_dtype: torch.dtype | None = None  # what frozen weights are kept in, if not in `dtype`
+    attention: str = field(default="sdpa", kw_only=True)  # the kind that --speed.attention came to
+    kernels: frozenset[str] = field(default=frozenset(), kw_only=True)  # Triton kernels that passed their checks
+    base_dtype: torch.dtype | None = field(default=None, kw_only=True)  # of frozen weights, if it is not `dtype`
     # on_optimizer
     model: torch.nn.Module = field(init=False)  # wrapped: all ranks must call it, equally often
     loader: Loader = field(init=False)  # deals examples to the ranks, and packs them
@@ -77,10 +71,15 @@ class Run:
 
     wants_save: bool = False
     wants_stop: str | None = None
-    beats: int = 0  # goes up with every pass
+    passes_done: int = 0  # and pieces saved: the watchdog's sign of life
     base_checksum: Checksum | None = field(default=None, kw_only=True)  # on rank 0, of a base that has files
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after every on_end
     end: Callable[[str], None] = field(init=False)  # writes result.json and calls on_end, for a plugin that must exit
+
+    @property
+    def task(self) -> Task:
+        task: Task = self.config.objective
+        return task
 
     def request_save(self) -> None:
         """Asks for a checkpoint of the last whole step. Any one rank may ask."""
@@ -91,6 +90,11 @@ class Run:
         if status not in STOP_STATUSES:
             raise ValueError(f"request_stop({status!r}): the status must be one of {', '.join(STOP_STATUSES)}")
         self.wants_stop = max(status, self.wants_stop or status, key=STOP_STATUSES.index)
+
+    def summary(self, status: str) -> dict[str, Any]:
+        """What result.json holds if the run ends now."""
+        counts = {"step": self.step, "total_steps": self.total_steps, "ranks": self.world_size}
+        return {"status": status} | counts | self.result
 
     def log(self, text: str) -> None:
         """Prints on rank 0, above the progress bar."""
@@ -168,6 +172,7 @@ LOOP_HOOKS = ("on_step", "on_eval", "on_save", "on_stop")  # there may be steps 
 class Task(Plugin):
     """An objective. It has flags and hooks like any plugin, and its hooks run on all ranks, before the others'."""
 
+    is_task = True
     all_ranks = True
     joins_rows: ClassVar[bool] = False
     """The rows' tokens are laid end to end and cut into blocks of --data.max-length, all of them trained."""
@@ -256,63 +261,3 @@ class Hooks:
         if name not in self.warned:
             self.warned.add(name)
             print(f"warning: plugin {name} failed in {hook}: {error!r}. The run goes on.", file=sys.stderr)
-
-
-def load(name: str, base: type) -> type:
-    """The one subclass of `base` in a file: a path, ./plugins/NAME.py, or else a built-in."""
-    package = ("plugins", "tasks") if base is Task else ("plugins",)
-    built_in = Path(__file__).parent.parent.joinpath(*package)
-    stem = name.replace("-", "_")
-    places = [user_path(name)]
-    if not name.endswith(".py"):
-        places = [Path(*package, f"{stem}.py"), Path("plugins", f"{name}.py"), built_in / f"{stem}.py"]
-    path = next((place.resolve() for place in filter(os.path.isfile, places)), None)  # which takes any name
-    kind = base.__name__.lower()
-    if path is None:
-        known = sorted(file.stem for file in built_in.glob("[!_]*.py"))
-        raise InputError(
-            f"No {kind} {name}.{suggestion(name, known)} Built in: {', '.join(known)}; or name a .py file."
-        )
-
-    if path.parent == built_in.resolve():
-        module = import_file(path, kind, ".".join(["loratrain", *package, path.stem]))
-    else:
-        module = import_file(path, kind)
-
-    classes = [item for item in vars(module).values() if isinstance(item, type) and issubclass(item, base)]
-    classes = [x for x in classes if x.__module__ == module.__name__ and issubclass(x, Task) == (base is Task)]
-    if len(classes) != 1:
-        raise InputError(
-            f"{path} must define one subclass of loratrain.plugins.{base.__name__}; it has {len(classes)}."
-        )
-    found = classes[0]
-    for method in dir(found):
-        looks_like_hook = method.startswith("on_") or method.replace("_", "").lower() in (
-            "buildmodel",
-            "buildexport",
-            "chooseexport",
-        )
-        if looks_like_hook and method not in HOOKS and callable(getattr(found, method)):
-            hint = suggestion(method, HOOKS) or f" The hooks are {', '.join(HOOKS)}."
-            raise InputError(f"{path}: {method} is not a hook, so it would never be called.{hint}")
-    return found if "__dataclass_fields__" in vars(found) else dataclasses.dataclass(found)
-
-
-def import_file(path: Path, kind: str, built_in_name: str | None = None) -> ModuleType:
-    try:
-        if built_in_name:
-            return importlib.import_module(built_in_name)
-        # Under a name of its own, so that a plugin called wandb.py does not hide wandb.
-        spec = importlib.util.spec_from_file_location(f"loratrain_{kind}_{path.stem}", path)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(blame(error, path, f"the {kind} does not load: ")) from error
-    return module
-
-
-def blame(error: BaseException, path: Path, what: str = "") -> str:
-    """An error in a user's file, at the last of its lines that ran."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f"{path}{f', line {lines[-1]}' if lines else ''}: {what}{type(error).__name__}: {error}"

@@ -11,9 +11,8 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from loratrain import InputError, printable, user_path
+from loratrain import InputError, printable, redaction, user_path
 from loratrain.plugins import Run
-from loratrain.prepare import redaction
 
 SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASS|KEY|WEBHOOK|CREDENTIALS?)(_|$)")
 SUCCESSES = ("finished", "early_stopped", "approved")

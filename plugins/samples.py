@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loratrain import InputError, limits, printable
 from loratrain.plugins import Plugin, Run
-from loratrain.prepare.redaction import hidden
+from loratrain.redaction import hidden
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Samples(Plugin):
             raise InputError("The samples plugin has nothing to ask. Give it --samples.prompts 'A question'.")
 
     def on_plan(self, run: Run) -> None:
-        if (head := run.config.objective.head(run)) and head.classifies:
+        if (head := run.task.head(run)) and head.classifies:
             raise InputError("A classifier writes no text. Leave out the samples plugin.")
 
     def on_start(self, run: Run) -> None:
@@ -41,7 +41,7 @@ class Samples(Plugin):
         self.answer(run, run.result["exported_step"], "after training")
 
     def answer(self, run: Run, step: int, moment: str) -> None:
-        from loratrain.model import generate
+        from loratrain.sampling import generate
 
         encoder = run.dataset.encoder
         prompts = [encoder.prompt([{"role": "user", "content": text}], self.system) for text in self.prompts]
@@ -50,7 +50,7 @@ class Samples(Plugin):
             run.model, run.architecture, prompts, self.max_tokens, encoder.stop_tokens(), run.device
         ):
             answers[row].append(token)
-            run.beats += 1
+            run.passes_done += 1
         for prompt, answer in zip(self.prompts, map(encoder.tokenizer.decode, answers), strict=True):
             run.log(printable(f"Prompt: {prompt}\nAnswer {moment}: {answer}"))
             run.result.setdefault("samples", []).append({"step": step, "prompt": hidden(prompt), "answer": answer})

@@ -48,11 +48,11 @@ class Watchdog(Plugin):
 
     def watch(self, run: Run, main_thread: int) -> None:
         tick = min(1.0, 6 * self.minutes)
-        beats, idle = run.beats, 0.0  # counted in ticks, so that Ctrl-Z or a laptop's sleep does not count
+        beats, idle = run.passes_done, 0.0  # counted in ticks, so that Ctrl-Z or a laptop's sleep does not count
         while not self.done.wait(tick):
             if os.getppid() != self.launcher and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun was killed
                 run.request_stop("preempted")
-            beats, idle = run.beats, idle + tick if run.beats == beats else 0.0
+            beats, idle = run.passes_done, idle + tick if run.passes_done == beats else 0.0
             if idle >= 30 * self.minutes:
                 with contextlib.suppress(RuntimeError):  # the store went with its node
                     run.store.set(f"still/{run.rank}", json.dumps(self.whereabouts(main_thread) | {"beats": beats}))

@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from loratrain import InputError
 from loratrain.prepare.encoding import read_yaml
-from loratrain.prepare.redaction import VARIABLE as VARIABLE
+from loratrain.redaction import VARIABLE as VARIABLE
 
 ADDING = ("config", "plugins", "without")  # given twice, these add up
 PAIRS = "data.chat_options"  # its values are KEY=VALUE words themselves

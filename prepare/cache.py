@@ -17,9 +17,9 @@ from tqdm import tqdm
 from loratrain import InputError
 from loratrain.prepare import storage
 from loratrain.prepare.examples import Example
-from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
+from loratrain.redaction import hidden
 
 FORMAT_VERSION = 1
 ROW_DIGESTS = "rows.u64"

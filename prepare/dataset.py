@@ -13,12 +13,12 @@ from loratrain.prepare.cache import Prepared, cached_shards, joined
 from loratrain.prepare.examples import PLAIN_TEXT, Encoder, Example
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.readers import File
-from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Shards, to_batch
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.splits import hold_out, strata_of
 from loratrain.prepare.stream import Stream
 from loratrain.prepare.windows import SHARED, Converter, Tally
+from loratrain.redaction import hidden
 
 TITLES = {"train": "training", "val": "validation", "test": "test"}
 

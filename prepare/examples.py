@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loratrain import InputError
+from loratrain.config import Data
 from loratrain.prepare import chat_options
 from loratrain.prepare.chat import ChatTemplate, choose_template
-from loratrain.prepare.flags import Data
 from loratrain.prepare.layouts import Columns, Content, Conversation, Labelled, Preference, interpret
 from loratrain.prepare.loss_marks import is_trained
 from loratrain.prepare.messages import Message

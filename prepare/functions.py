@@ -1,16 +1,39 @@
-"""Functions from users' own files: readers, filters and strata."""
+"""Code from users' own files: importing one, blaming its line, and finding a reader, filter or reward in it."""
 
 import contextlib
+import importlib
+import importlib.util
 import inspect
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from loratrain import InputError, Preempted, user_path
-from loratrain.plugins import blame, import_file
+
+
+def import_file(path: Path, kind: str, built_in_name: str | None = None) -> ModuleType:
+    try:
+        if built_in_name:
+            return importlib.import_module(built_in_name)
+        # Under a name of its own, so that a plugin called wandb.py does not hide wandb.
+        spec = importlib.util.spec_from_file_location(f"loratrain_{kind}_{path.stem}", path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(blame(error, path, f"the {kind} does not load: ")) from error
+    return module
+
+
+def blame(error: BaseException, path: Path, what: str = "") -> str:
+    """An error in a user's file, at the last of its lines that ran."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    return f"{path}{f', line {lines[-1]}' if lines else ''}: {what}{type(error).__name__}: {error}"
 
 
 def names_a_function(text: str) -> bool:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, user_path
+from loratrain.config import Data
 from loratrain.prepare import retries, storage
 from loratrain.prepare.encoding import read_json
-from loratrain.prepare.flags import Data
 from loratrain.prepare.hub_listing import asking, known_files, list_files
 
 COMMIT = re.compile(r"[0-9a-f]{40}")

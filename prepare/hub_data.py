@@ -11,10 +11,10 @@ from urllib.parse import unquote
 import yaml
 
 from loratrain import InputError, suggestion
+from loratrain.config import Data
 from loratrain.prepare import hub_splits, retries, storage
 from loratrain.prepare.aliases import BoundedLoader
 from loratrain.prepare.encoding import read_text
-from loratrain.prepare.flags import Data
 from loratrain.prepare.hub_listing import asking, list_files
 from loratrain.prepare.hub_splits import matching
 from loratrain.prepare.readers import SUFFIXES, suffix

@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from loratrain import InputError, suggestion
+from loratrain.config import Data
 from loratrain.prepare import chat_options, messages
 from loratrain.prepare.arguments import BOOLEANS
-from loratrain.prepare.flags import Data
 from loratrain.prepare.messages import Message
 from loratrain.prepare.values import Row, SemicolonRow, as_text, plain_name, with_decimal_point
 

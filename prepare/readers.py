@@ -16,9 +16,9 @@ from typing import IO, Any
 import pyarrow as pa
 
 from loratrain import InputError
+from loratrain.config import Data
 from loratrain.prepare import arrow_files, tables, text_files
 from loratrain.prepare.encoding import decode, lines, wide_encoding
-from loratrain.prepare.flags import Data
 from loratrain.prepare.functions import UserFunction
 from loratrain.prepare.remote import Remote
 from loratrain.prepare.values import JSON, Entry, plain_value

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from loratrain import InputError
 from loratrain.prepare import retries
-from loratrain.prepare.redaction import REDACTED, without_url_secrets
+from loratrain.redaction import REDACTED, without_url_secrets
 
 FIRST_RANGE, LARGEST_RANGE = 2**18, 2**23  # bytes; ranges grow while reading goes straight on
 PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # seconds before each further try: five minutes in all

@@ -1,35 +1,18 @@
 """--model.name None: a model folder with no weights in it, and a tokenizer of plain bytes."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from loratrain import InputError, limits
+from loratrain import InputError
+from loratrain.config import Data, Scratch
 from loratrain.prepare import storage
 from loratrain.prepare.chat import BUILT_IN
-from loratrain.prepare.flags import Data
 from loratrain.prepare.hub import Repository
 
 END = "<|endoftext|>"
-
-
-@dataclass
-class Scratch:
-    """The GPT-style decoder that --model.name None trains from random weights."""
-
-    width: int = limits(256, 1)
-    """The size of a token's vector."""
-    heads: int = limits(4, 1)
-    """Attention heads. They must divide the width."""
-    layers: int = limits(4, 1)
-    """Blocks."""
-    length: int = limits(256, 2)
-    """The most tokens that it can read."""
-    vocabulary: int | None = limits(None, 1)
-    """Rows of the embedding. Default: the size of --data.tokenizer, or of the built-in one for bytes."""
 
 
 def byte_tokenizer() -> tokenizers.Tokenizer:

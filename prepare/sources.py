@@ -16,9 +16,9 @@ from typing import Any
 from tqdm import tqdm
 
 from loratrain import InputError, suggestion, user_path
+from loratrain.config import Data
 from loratrain.prepare import hub_data, storage
 from loratrain.prepare.encoding import read_json, read_yaml
-from loratrain.prepare.flags import Data
 from loratrain.prepare.outputs import output_test
 from loratrain.prepare.readers import SUFFIXES, File, suffix
 from loratrain.prepare.remote import Remote, RemoteBytes

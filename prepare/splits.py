@@ -3,7 +3,7 @@
 import numpy as np
 
 from loratrain import InputError
-from loratrain.prepare.flags import Split
+from loratrain.config import Split
 from loratrain.prepare.shards import Shards
 
 

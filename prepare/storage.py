@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, RunError, user_path
-from loratrain.prepare.flags import Data
+from loratrain.config import Data
 
 WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)

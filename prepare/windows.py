@@ -18,9 +18,9 @@ from loratrain.prepare.examples import Dropped, Encoder
 from loratrain.prepare.functions import UserFunction, names_a_function
 from loratrain.prepare.layouts import Columns, known_columns
 from loratrain.prepare.readers import File, Reader
-from loratrain.prepare.redaction import hidden
 from loratrain.prepare.shards import Batch, digest, to_batch
 from loratrain.prepare.values import Entry, Row, problem_with, to_row
+from loratrain.redaction import hidden
 
 WINDOW_ROWS, WINDOW_CHARACTERS = 1000, 2**21
 WORTH_WORKERS = 2**19  # characters

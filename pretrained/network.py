@@ -74,7 +74,7 @@ class Network:
         owner, _, attribute = name.rpartition(".")
         return attribute in EMBEDDING_ENDINGS and is_lookup(self.model.get_submodule(owner))
 
-    def turned(self, name: str, values: Tensor) -> Tensor:
+    def swap_layout(self, name: str, values: Tensor) -> Tensor:
         """From our layout to the stored one, or back."""
         owner, _, attribute = name.rpartition(".")
         transposed = getattr(self.model.get_submodule(owner), "transposed", False)
@@ -92,7 +92,7 @@ class Network:
         """What an adapter's file holds beside the trained tensors, which are given by their keys."""
         rest = dict(self.frozen_tables)
         for name, original in self.tied_names().items():
-            values = self.turned(name, self.turned(original, trained[self.key(original)]))
+            values = self.swap_layout(name, self.swap_layout(original, trained[self.key(original)]))
             rest[self.key(name)] = values.clone(memory_format=torch.contiguous_format)
         return rest
 
@@ -107,15 +107,15 @@ class Network:
             weights.pop(self.key(SCORE), None)
         for name, weight in trainable.items():
             values = weights.pop(self.key(name), weight if name == SCORE else None)
-            if values is None or values.ndim != weight.ndim or self.turned(name, values).shape != weight.shape:
+            if values is None or values.ndim != weight.ndim or self.swap_layout(name, values).shape != weight.shape:
                 raise InputError(
                     f"{source}: its {self.key(name)} is missing or does not fit this model. Check --model.name."
                 )
-            values = self.turned(name, values)
+            values = self.swap_layout(name, values)
             weight.data = values if name.endswith(("weight", "bias")) else values.float().contiguous()
         for name, original in self.tied_names().items():
             twin = weights.pop(self.key(name), None)
-            if twin is not None and not torch.equal(self.turned(name, twin), trainable[original]):
+            if twin is not None and not torch.equal(self.swap_layout(name, twin), trainable[original]):
                 raise tables.untied_error(source)
         if weights:
             raise InputError(f"{source}: its {next(iter(weights))} does not fit this model. Check --model.name.")
@@ -243,4 +243,4 @@ def merged(network: Network) -> Iterator[tuple[str, Tensor]]:
         if attribute not in PEFT_ENDINGS and not is_repeated and (name != SCORE or network.classifies):
             values = module.merged() if attribute == "weight" and isinstance(module, Linear | Embedding) else weight
             seen.add(weight)
-            yield their_key(network.shape, name), network.turned(name, values.detach())
+            yield their_key(network.shape, name), network.swap_layout(name, values.detach())

@@ -94,7 +94,7 @@ def resized(table: Tensor, rows: int) -> Tensor:
 
 
 def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) -> None:
-    """Gives a skeleton views of its weights, as they are stored. `lora.settle` reads them, a part at a time."""
+    """Gives a skeleton views of its weights, as they are stored. `lora.materialise` reads them, a part at a time."""
     shape, name = model.shape, repository.name
     prefix = FAMILIES[shape.family][1]["blocks"].split(".")[0] + "."  # absent from a model saved without its head
     stored = {

@@ -27,7 +27,7 @@ spec.loader.exec_module(sys.modules["loratrain"])
 import torch  # noqa: E402
 from huggingface_hub import constants  # noqa: E402
 
-from loratrain.plugins import _uploads  # noqa: E402
+from loratrain.plugins.stores import _uploads  # noqa: E402
 from loratrain.prepare import remote  # noqa: E402
 
 import fake_flash  # noqa: E402

@@ -23,8 +23,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
-from loratrain import data, lora, train, tuning  # noqa: E402
-from loratrain.config import parse  # noqa: E402
+from loratrain import data, optim, train, tuning  # noqa: E402
+from loratrain.arguments import parse  # noqa: E402
 from loratrain.fused import launching  # noqa: E402
 
 CARD = torch.device("cuda", 0)
@@ -106,7 +106,7 @@ def move_to_card(trainer, attention, kernels):
     tuning.use_kernels(model, frozenset(tuning.useful_kernels(model) if kernels else ()))
     backend, run.device = trainer.backend, CARD
     backend.trainable = trainer.network.trainable()
-    backend.optimizer = lora.adamw(run.config.optim, backend.trainable, backend.shapes)
+    backend.optimizer = optim.adamw(run.config.optim, backend.trainable, backend.shapes)
 
 
 def whole_step(flags, attention="flash", kernels=True, plant=None):

@@ -14,7 +14,7 @@ import transformers
 
 from loratrain import data, fused, tuning
 from loratrain.fused import checks
-from loratrain.model import decode, generate
+from loratrain.sampling import decode, generate
 
 import helpers
 from objectives import task_flags

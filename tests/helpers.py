@@ -11,6 +11,7 @@ import random
 import socket
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ import transformers
 from safetensors.torch import load_file
 
 from loratrain import checkpoint, data, lora, pretrained, train
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch.cli import COMMANDS
 from loratrain.launch.preview import highlight
 from loratrain.plugins import Hooks, Run
@@ -91,6 +92,12 @@ MODELS = {
 }
 
 
+def sources():
+    """The product's Python files, by the packages that pyproject.toml lists."""
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    return [path for package in packages for path in sorted(ROOT.joinpath(*package.split(".")[1:]).glob("*.py"))]
+
+
 @functools.cache
 def tiny_tokenizer():
     """Byte-level BPE that adds BOS to plain text and trims its offsets, as the awkward real ones do."""
@@ -146,7 +153,7 @@ def our_model(name, adapter=None, nf4=False, dropout=0.0, dtype=torch.float32, f
     run = Run(parse(words(["--quant.type", "nf4" if nf4 else "none", *flags])), Path(), 0, 1, CPU, dtype, None)
     run.origin = Origin(run.config)
     model = pretrained.assemble(run, Hooks(run), training=False).model
-    lora.settle(model.modules(), dtype, CPU, CPU)
+    lora.materialise(model.modules(), dtype, CPU, CPU)
     model.configure(dtype=dtype, **{"fast": True, "attention": "sdpa", "checkpoint_layers": 0} | options)
     return model
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from loratrain import InputError
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch import cli
 
 from helpers import command, prepared, same_environment, save_adapter, words

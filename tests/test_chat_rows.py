@@ -10,12 +10,12 @@ import transformers
 import trl
 
 from loratrain import InputError, model
-from loratrain.config import parse
+from loratrain.arguments import parse
+from loratrain.config import Data
 from loratrain.launch.preview import highlight
 from loratrain.prepare import chat_options
 from loratrain.prepare.chat import BUILT_IN, PINNED_DATE, ChatTemplate
 from loratrain.prepare.examples import Encoder
-from loratrain.prepare.flags import Data
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.long_chats import reply_places
 from loratrain.prepare.scratch import byte_tokenizer
@@ -384,7 +384,7 @@ def test_a_runs_options_hold_in_its_samples_and_in_generate(tiny, tmp_path, caps
         return real(network, shape, tokens, *others)
 
     monkeypatch.setattr("loratrain.launch.generate.generate", generate)
-    monkeypatch.setattr("loratrain.model.generate", generate)
+    monkeypatch.setattr("loratrain.sampling.generate", generate)
     Path("t.jinja").write_text(MOODY)
     flags = ["--plugins", "samples", "--samples.prompts", "a", "--samples.max-tokens", 1, "--export.what", "both"]
     flags += ["--data.chat-template", "t.jinja", "--data.chat-options", "mood=glad", 'tools=[{"name": "f"}]']

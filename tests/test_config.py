@@ -9,7 +9,8 @@ import yaml
 from torch.distributed.run import get_args_parser
 
 from loratrain import InputError
-from loratrain.config import flag, flatten, parse
+from loratrain.arguments import parse
+from loratrain.config import flag, flatten
 
 from helpers import same_environment
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from loratrain import InputError, RunError, data, tuning
-from loratrain.plugins import _replay
-from loratrain.plugins._padding import Capacity, PaddedPass
+from loratrain.plugins.cuda_graphs import _replay
+from loratrain.plugins.cuda_graphs._padding import Capacity, PaddedPass
 
 from helpers import assert_close, curve, gradients, our_model, random_examples, result, save_adapter, train_here
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loratrain import data, train
-from loratrain.config import parse
+from loratrain.arguments import parse
 
 from helpers import CPU, example, prepared, random_examples, same_environment
 

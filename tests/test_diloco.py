@@ -12,7 +12,7 @@ import torch
 
 from loratrain import InputError, RunError
 from loratrain.launch.lighthouse import Lighthouse
-from loratrain.plugins import _fragments
+from loratrain.plugins.diloco import _fragments
 
 import helpers
 from helpers import MISHAP, adapter_weights, curve, result
@@ -214,7 +214,7 @@ def test_a_group_may_start_short_and_says_so(tiny, capsys):
 
 
 def test_syncs_that_keep_failing_end_in_a_checkpoint(tiny, capsys, monkeypatch):
-    from loratrain.plugins._exchange import Link
+    from loratrain.plugins.diloco._exchange import Link
 
     monkeypatch.setattr(Link, "allreduce", lambda *arguments: 1 / 0)
     with Lighthouse("127.0.0.1:0").serving() as address:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from loratrain import InputError
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch import diloco
 
 import helpers

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch import trained
 from loratrain.launch.cli import COMMANDS
 from loratrain.launch.pipeline import manifest
 from loratrain.launch.sweep.space import Space
+from loratrain.plugins import Plugin, Task
+from loratrain.plugins._finding import built_in
 
 import helpers
 from helpers import ROOT
@@ -109,9 +111,7 @@ def help_of(name, *flags):
 
 
 def test_each_flag_in_the_text_is_in_some_commands_help():
-    plugins, tasks = (
-        [path.stem for path in ROOT.glob(f"{folder}/[!_]*.py")] for folder in ("plugins", "plugins/tasks")
-    )
+    plugins, tasks = built_in(Plugin), built_in(Task)
     helps = [*map(help_of, COMMANDS), help_of("train", "--plugins", *plugins)]
     helps += [help_of("train", "--task", task) for task in tasks]
     known = set(re.findall(r"--[\w.-]*\w", " ".join([*helps, OTHER_PROGRAMS])))
@@ -126,12 +126,7 @@ def test_each_flag_in_the_text_is_in_some_commands_help():
 
 @functools.cache
 def all_strings():
-    files = [
-        path
-        for folder in (".", "checkpoint", "fused", "launch/**", "plugins/**", "prepare", "pretrained")
-        for path in ROOT.glob(f"{folder}/*.py")
-    ]
-    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    nodes = (node for path in helpers.sources() for node in ast.walk(ast.parse(path.read_text())))
     return "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
 
 

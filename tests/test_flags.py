@@ -15,8 +15,9 @@ import torch
 
 from loratrain import InputError
 from loratrain.config import Config, flatten
-from loratrain.plugins import Plugin, Task, load
-from loratrain.plugins._tracker import Tracker
+from loratrain.plugins import Plugin, Task
+from loratrain.plugins._finding import built_in, load
+from loratrain.plugins.trackers._tracker import Tracker
 
 import helpers
 from helpers import ROOT, write_rows
@@ -136,10 +137,10 @@ def test_every_flag_is_tried_here_or_by_a_test_of_its_own():
     """A flag that several plugins inherit needs to be tried with one of them."""
     spellings = {key: [key] for key in flatten(Config())}
     inherited = collections.defaultdict(list)
-    for kind, folder in ((Plugin, "plugins"), (Task, "plugins/tasks")):
-        for file in (ROOT / folder).glob("[!_]*.py"):
-            for spec in dataclasses.fields(load(file.stem, kind)):
-                inherited[id(spec)].append(key := f"{file.stem}.{spec.name}")
+    for kind in (Plugin, Task):
+        for name in built_in(kind):
+            for spec in dataclasses.fields(load(name, kind)):
+                inherited[id(spec)].append(key := f"{name}.{spec.name}")
                 spellings[key] = inherited[id(spec)]
     for spec in dataclasses.fields(Tracker):
         inherited[id(spec)].append(f"diary.{spec.name}")  # the tracker in test_trackers.py
@@ -151,4 +152,4 @@ def test_every_flag_is_tried_here_or_by_a_test_of_its_own():
     for key in untried:
         plugin, _, name = key.partition(".")
         assert re.fullmatch(FOR_A_SERVICE, key), " ".join(untried)
-        assert f"self.{name}" in (ROOT / "plugins" / f"{plugin}.py").read_text()
+        assert f"self.{name}" in built_in(Plugin)[plugin].read_text()

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from loratrain import InputError
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch import trained
 from loratrain.plugins.tasks._rewards import Answer, RewardModel
 

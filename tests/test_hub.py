@@ -12,8 +12,8 @@ import yaml
 from datasets.load import LocalDatasetModuleFactory
 
 from loratrain import InputError, RunError
-from loratrain.config import parse
-from loratrain.plugins._uploads import Uploads, stored_checkpoints
+from loratrain.arguments import parse
+from loratrain.plugins.stores._uploads import Uploads, stored_checkpoints
 from loratrain.prepare import hub_data, retries
 from loratrain.prepare.hub import Repository
 

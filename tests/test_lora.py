@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from loratrain import InputError, lora
+from loratrain import InputError, lora, optim
 
 from helpers import (
     CPU,
@@ -153,7 +153,7 @@ def test_the_8_bit_optimizer_is_bitsandbytes():
     ours = [torch.nn.Parameter(torch.randn(size)) for size in (5000, 30)]
     theirs = [torch.nn.Parameter(weight.detach().clone()) for weight in ours]
     optimizers = [
-        lora.AdamW8bit([{"params": ours, "weight_decay": 0.1}], 1e-2, (0.9, 0.99), 1e-8),
+        optim.AdamW8bit([{"params": ours, "weight_decay": 0.1}], 1e-2, (0.9, 0.99), 1e-8),
         bitsandbytes.optim.AdamW8bit(theirs, 1e-2, (0.9, 0.99), 1e-8, 0.1),
     ]
     for _ in range(5):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.launch.pipeline import manifest as manifests
 from loratrain.launch.pipeline.machines import Machines
 from loratrain.launch.pipeline.state import State

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from loratrain import InputError, data
-from loratrain.model import generate, sample
+from loratrain.sampling import generate, sample
 
 from helpers import (
     CPU,

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from loratrain import InputError
-from loratrain.config import parse
+from loratrain.arguments import parse
 from loratrain.plugins import HOOKS, Hooks, Run
 
 from helpers import CPU, ROOT, adapter_weights, curve, result, saved_steps, train_here

@@ -112,7 +112,7 @@ def value_for(chance, kind, spec):
 @pytest.mark.parametrize("seed", range(15))
 def test_flags_words_yaml_and_the_saved_file_all_give_the_same_settings(seed):
     chance = random.Random(seed)
-    known = [item for item in config._settings(config.Config) if item[0] not in ("task", "plugins", "without")]
+    known = [item for item in config.settings_of(config.Config) if item[0] not in ("task", "plugins", "without")]
     known = [item for item in known if item[0] not in ("variables", "model.name")]
     wanted = {key: value_for(chance, kind, spec) for key, kind, spec in chance.sample(known, 25)}
     flags, words = [], []

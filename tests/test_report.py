@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from loratrain import InputError
-from loratrain.plugins._chart import ticks
+from loratrain.plugins.report._chart import ticks
 
 from helpers import MISHAP, ROOT, command, curve, train_here
 from services import everything_in
@@ -95,6 +95,7 @@ def test_every_plugin_is_listed_with_a_line_and_is_in_the_docs(capsys):
     Path("plugins/mine.py").write_text('raise SystemExit\nclass Mine:\n    """Does my thing."""')
     shown, docs = command(capsys, "plugins"), "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     assert re.search(r"mine +Does my thing", shown)
-    for path in (ROOT / "plugins").rglob("[!_]*.py"):
-        assert re.search(rf"\n  {path.stem} +\S.{{10,101}}\n", shown), path.stem
-        assert f"`{path.stem}`" in docs
+    folders = [path.parent.name for path in ROOT.glob("plugins/*/__init__.py") if "@dataclass" in path.read_text()]
+    for name in [*folders, *(path.stem for path in (ROOT / "plugins").rglob("[!_]*.py"))]:
+        assert re.search(rf"\n  {name} +\S.{{10,101}}\n", shown), name
+        assert f"`{name}`" in docs

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loratrain import InputError, RunError, checkpoint, pretrained
+from loratrain.checkpoint import ownership
 from loratrain.launch import merge
-from loratrain.plugins import _exports, _ownership
+from loratrain.plugins.export import _exports
 from loratrain.prepare import storage
 from loratrain.prepare.hub import Repository
 from loratrain.pretrained.weights import Checksum
@@ -83,7 +84,7 @@ def without_list(folder):
 def test_a_users_own_file_is_not_taken_for_ours(name):
     put(f"run/{name}", THEIRS[name])
     with pytest.raises(InputError, match=f"run has {name.partition('/')[0]}, which no run wrote"):
-        _ownership.refuse_foreign(Path("run"))
+        ownership.refuse_foreign(Path("run"))
 
 
 def test_a_run_is_refused_before_it_touches_a_users_folder_and_shares_one_with_other_files(flags):
@@ -101,14 +102,14 @@ def test_a_run_is_refused_before_it_touches_a_users_folder_and_shares_one_with_o
 
 
 def test_what_is_left_of_a_run_is_still_ours_but_a_users_file_in_it_is_not(finished):
-    _ownership.refuse_foreign(ROOT / "tests/format-1/run")
+    ownership.refuse_foreign(ROOT / "tests/format-1/run")
     for name in (".lock", "checkpoints", "result.json", "adapter", "model", "config.yaml"):  # the rest, a pipeline's
         (finished / name).rename(name)
-        _ownership.refuse_foreign(finished)
+        ownership.refuse_foreign(finished)
     Path("checkpoints").rename(finished / "checkpoints")
     put(finished / "report.html")
     with pytest.raises(InputError, match=r"has report\.html, which"):
-        _ownership.refuse_foreign(finished)
+        ownership.refuse_foreign(finished)
 
 
 def test_going_on_keeps_all_that_a_user_added_or_changed(flags, finished):

@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from loratrain import InputError, checkpoint
-from loratrain.config import parse
+from loratrain import InputError, checkpoint, redaction
+from loratrain.arguments import parse
 from loratrain.launch.pipeline import manifest as manifests
 from loratrain.launch.pipeline.bundle import Bundle
 from loratrain.launch.providers.ssh import Ssh
-from loratrain.prepare import redaction
 
 import pipelines
 from helpers import MISHAP, assert_same_run, command, launch, result, train_here, words, write_rows

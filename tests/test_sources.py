@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from loratrain import InputError
-from loratrain.config import parse
+from loratrain.arguments import parse
 
 from helpers import chat, exchange, jsonl, prepared, texts, uneven_chats, write_rows
 

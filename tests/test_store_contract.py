@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from loratrain import InputError
-from loratrain.config import parse
-from loratrain.plugins._shelf import MARKER, Damaged
-from loratrain.plugins._store import Store
-from loratrain.plugins._uploads import stored_checkpoints
+from loratrain.arguments import parse
+from loratrain.plugins.stores._shelf import MARKER, Damaged
+from loratrain.plugins.stores._store import Store
+from loratrain.plugins.stores._uploads import stored_checkpoints
 
 from fake_hub_repos import allow_writing
 from helpers import MISHAP, assert_same_run, result, train_here, words

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from loratrain import InputError, RunError
-from loratrain.plugins._shelf import MARKER
-from loratrain.plugins.folder_store import FolderStore
+from loratrain.plugins.stores._shelf import MARKER
+from loratrain.plugins.stores.folder_store import FolderStore
 
 from helpers import (
     MISHAP,

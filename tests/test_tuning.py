@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from loratrain import InputError, data, fused, lora, train, tuning
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.fused import checks, launching, products
 from loratrain.plugins import Run
 
@@ -73,7 +74,7 @@ def test_each_check_passes_its_kernel_and_fails_a_spoilt_one(dtype, check, kerne
 
 
 def test_under_triton_a_kernel_that_disagrees_is_an_error_before_the_weights_load(qlora, monkeypatch):
-    monkeypatch.delattr(lora, "settle")
+    monkeypatch.delattr(lora, "materialise")
     with spoiling("_rotate", "k_out"), pytest.raises(InputError, match=r"The rope kernel .* off by .*kernels auto"):
         train_here(*qlora, "--speed.kernels", "triton")
 
@@ -185,8 +186,8 @@ def test_kernels_can_be_put_down_again_and_leave_a_plugins_changes_alone(llama):
 
 
 def test_a_bf16_file_stays_narrow_under_fp32_with_the_same_numbers(tiny, models, monkeypatch):
-    tiny, stored, settle = [*tiny, "--model.name", models("llama-biased-bf16")], [], lora.settle
-    monkeypatch.setattr(lora, "settle", lambda *arguments: (stored.append(arguments[1]), settle(*arguments)))
+    tiny, stored, materialise = [*tiny, "--model.name", models("llama-biased-bf16")], [], lora.materialise
+    monkeypatch.setattr(lora, "materialise", lambda *arguments: (stored.append(arguments[1]), materialise(*arguments)))
     Path("own.py").write_text("from loratrain.plugins import Plugin\nclass Own(Plugin): pass")
     narrow = train_here(*tiny)
     wide = train_here(*tiny, "--plugins", "own.py", "--output-dir", "wide")

@@ -17,7 +17,8 @@ import numpy as np
 import tyro
 
 from loratrain import InputError, cores
-from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, Config, parse
+from loratrain.arguments import parse
+from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, Config
 from loratrain.launch.bench.measure import HERE, run_process
 from loratrain.prepare.dataset import Dataset, prepare
 from loratrain.prepare.layouts import Conversation

@@ -13,7 +13,8 @@ from typing import Any, Literal
 import tyro
 
 from loratrain import InputError, RunError, pretrained
-from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, parse
+from loratrain.arguments import parse
+from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA
 from loratrain.launch import jobs
 from loratrain.launch.bench import link
 from loratrain.launch.bench.measure import HERE

@@ -11,11 +11,12 @@ import torch
 import tyro
 
 from loratrain import InputError
-from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, Config, parse
+from loratrain.arguments import parse
+from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, Config
 from loratrain.launch import trained
-from loratrain.model import generate
 from loratrain.plugins._loading import load
 from loratrain.prepare.dataset import prepare
+from loratrain.sampling import generate
 
 
 @dataclass

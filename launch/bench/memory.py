@@ -9,7 +9,8 @@ from typing import Any
 
 import tyro
 
-from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, parse
+from loratrain.arguments import parse
+from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA
 from loratrain.launch.bench.measure import run_loratrain
 from loratrain.launch.bench.workloads import long_rows, write_rows
 from loratrain.prepare.dataset import prepare

@@ -14,7 +14,8 @@ import numpy as np
 import tyro
 
 from loratrain import InputError
-from loratrain.config import DEFAULT_MODEL, Optim, parse
+from loratrain.arguments import parse
+from loratrain.config import DEFAULT_MODEL, Optim
 from loratrain.launch.bench.measure import HERE, Measurement, measurement, run_loratrain, run_process
 from loratrain.launch.bench.workloads import long_rows, pairs, rows_under_one_prompt, short_rows, write_rows
 from loratrain.prepare.dataset import prepare

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import tyro
 
-from loratrain import InputError, data, lora, pretrained, tuning, user_path
+from loratrain import InputError, data, lora, optim, pretrained, tuning, user_path
 from loratrain.config import EXAMPLE_DATA, Config, Lora, Quant
 from loratrain.fused.projection import adapters_cast_once
 from loratrain.launch.bench.tracer import ATTENTION, BASE, Cost, Tracer
@@ -89,7 +89,7 @@ def weightless_model(run: Run) -> Decoder:
         if isinstance(layer, lora.Linear) and config.quant.type != "none":
             layer.quant = config.quant.type
             layer.take_codes(*quantised(layer.weight.shape))
-    lora.settle(model.modules(), run.dtype, META, META)
+    lora.materialise(model.modules(), run.dtype, META, META)
     return model.train()
 
 
@@ -126,7 +126,7 @@ def trace(bench: Trace) -> dict[str, Any]:
     batch = batch_of(bench, config.shares_prefix and shape.can_share_prefix(bench.prefix + bench.tokens)).to(META)
 
     tracer = Tracer(bench.terabytes_per_s * 1e12, bench.teraflops * 1e12)
-    moments = [torch.empty_like(weight) for weight in trained for _ in lora.MOMENTS]
+    moments = [torch.empty_like(weight) for weight in trained for _ in optim.MOMENTS]
     tracer.hold([weight for weight in model.parameters() if not weight.requires_grad], base=True)
     tracer.hold([*trained, *moments, *model.buffers()])
     passes = []

@@ -15,18 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, user_path
-from loratrain.config import DEFAULT_PLUGINS, Config, flatten
+from loratrain.arguments import DEFAULT_PLUGINS
+from loratrain.config import Config, flatten
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
 from loratrain.launch.providers import Provider, Unavailable
 from loratrain.plugins import Plugin, Task
-from loratrain.plugins._notifier import Notifier
 from loratrain.plugins._services import cause, require
-from loratrain.plugins._store import Store
-from loratrain.plugins._tracker import Tracker
+from loratrain.plugins.notify._notifier import Notifier
+from loratrain.plugins.stores._store import Store
+from loratrain.plugins.trackers._tracker import Tracker
 from loratrain.prepare.arguments import VARIABLE, convert
 from loratrain.prepare.dataset import find_files
-from loratrain.prepare.redaction import PASSED_ON, as_variables, hidden, in_each_text, without_url_secrets
+from loratrain.redaction import PASSED_ON, as_variables, hidden, in_each_text, without_url_secrets
 
 PATHS = ("model.name", "model.adapter", "data.tokenizer", "data.chat_template", "data.filter", "data.reader")
 ALSO_PATHS = ("split.stratify", "deepspeed.config")

@@ -13,7 +13,8 @@ from typing import Any
 import tyro
 
 from loratrain import RunError
-from loratrain.config import Config, read_early
+from loratrain.arguments import read_early
+from loratrain.config import Config
 from loratrain.launch.pipeline.manifest import PROVIDERS
 from loratrain.launch.pipeline.state import State, controlling
 from loratrain.launch.providers import Machine, Provider, until

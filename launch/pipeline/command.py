@@ -18,6 +18,7 @@ from typing import Any
 import yaml
 
 from loratrain import InputError, Preempted, RunError
+from loratrain.checkpoint.ownership import refuse_foreign
 from loratrain.launch import jobs
 from loratrain.launch.pipeline import cleanup
 from loratrain.launch.pipeline import manifest as manifests
@@ -28,13 +29,12 @@ from loratrain.launch.pipeline.tagging import Tagger
 from loratrain.launch.pipeline.worker import REPORT
 from loratrain.launch.providers import Fault, Machine, Unavailable
 from loratrain.launch.providers.local import Local
-from loratrain.plugins._notifier import EVENTS, Message, Notifier
-from loratrain.plugins._ownership import refuse_foreign
 from loratrain.plugins._services import SUCCESSES, cause, final_metrics, redacted
-from loratrain.plugins._uploads import stored_checkpoints
+from loratrain.plugins.notify._notifier import EVENTS, Message, Notifier
+from loratrain.plugins.stores._uploads import stored_checkpoints
 from loratrain.prepare.dataset import prepare
-from loratrain.prepare.redaction import in_each_text
 from loratrain.prepare.storage import write_json
+from loratrain.redaction import in_each_text
 
 TRAINED_FILES = ("checkpoints", "adapter", "model", "metrics.jsonl", "report.html", "config.yaml", "result.json")
 

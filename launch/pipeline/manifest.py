@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Literal
 
 from loratrain import InputError, limits, user_path
-from loratrain.config import Config, flatten, parse, read_early
+from loratrain.arguments import parse, read_early
+from loratrain.config import Config, flatten
 from loratrain.launch.providers import Provider
 from loratrain.launch.providers.aws import Aws
 from loratrain.launch.providers.colab import Colab
 from loratrain.launch.providers.local import Local
 from loratrain.launch.providers.ssh import Ssh
 from loratrain.launch.providers.thunder import Thunder
-from loratrain.plugins._notifier import Notifier
-from loratrain.plugins._store import VERSION, Store
+from loratrain.plugins.notify._notifier import Notifier
+from loratrain.plugins.stores._store import VERSION, Store
 from loratrain.prepare.encoding import read_yaml
 from loratrain.prepare.storage import key
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import RunError
-from loratrain.config import Config, parse
+from loratrain.arguments import parse
+from loratrain.config import Config
 from loratrain.launch import cli, jobs, node
 from loratrain.plugins import Run
-from loratrain.plugins._store import Store
-from loratrain.prepare.redaction import hidden_on_console
+from loratrain.plugins.stores._store import Store
 from loratrain.prepare.storage import write_json, write_text
+from loratrain.redaction import hidden_on_console
 
 REPORT = "test.json"
 
@@ -97,14 +98,15 @@ class Worker:
 
     def rescue(self) -> None:
         """On the controller: exports and stores the newest checkpoint, which for an adapter reads no weights."""
-        from loratrain import checkpoint, train
+        from loratrain import train
+        from loratrain.checkpoint.finding import find
 
         here = {"device": "cpu", "backend": "ddp", "output_dir": str(self.folder / "run")}
         self.write_settings(self.job["settings"] | here)
         run = train.join(parse(self.flags), train.meet())
         store, trainer = self.open_store(run), train.Trainer(run)
         trainer.plan()
-        found, _ = checkpoint.find(run, trainer.folder)
+        found, _ = find(run, trainer.folder)
         if not found or not found.state["step"]:
             raise RunError("The store has no checkpoint of this version.")
         trainer.folder.begin(found)

@@ -13,8 +13,8 @@ from typing import Any
 from loratrain import InputError, __version__, limits
 from loratrain.launch.providers import Fault, Machine, Unavailable, until
 from loratrain.launch.providers.ssh import OverSsh
-from loratrain.plugins._notifier import NoRedirects
 from loratrain.plugins._services import cause, secret, warn
+from loratrain.plugins.notify._notifier import NoRedirects
 from loratrain.prepare.storage import key
 
 GPUS = {"a6000": "a6000", "l40": "l40", "a100": "a100xl", "a100xl": "a100xl", "h100": "h100"}

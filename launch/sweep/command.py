@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loratrain import InputError, Preempted, RunError, printable, user_path
-from loratrain.config import Config, differences, dotted, flag, parse
+from loratrain.arguments import parse
+from loratrain.config import Config, differences, dotted, flag
 from loratrain.launch import jobs
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all, summarise
@@ -18,8 +19,8 @@ from loratrain.plugins._services import require
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.outputs import IN_A_SWEEP, is_sweep
-from loratrain.prepare.redaction import safe_settings
 from loratrain.prepare.storage import key, write_json
+from loratrain.redaction import safe_settings
 
 DEFAULT_COUNT = 20
 # These may change while a sweep goes on: its trials stay comparable.

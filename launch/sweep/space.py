@@ -14,7 +14,7 @@ from statistics import NormalDist
 from typing import Any
 
 from loratrain import InputError, suggestion
-from loratrain.plugins._tracker import plain_name
+from loratrain.plugins.trackers._tracker import plain_name
 from loratrain.prepare.encoding import read_yaml
 
 Point = dict[str, float]  # a quantile for each parameter

@@ -15,9 +15,9 @@ from loratrain import InputError, printable, suggestion
 from loratrain.config import flag
 from loratrain.launch.jobs import result_in
 from loratrain.launch.sweep.space import Point, Space
-from loratrain.plugins._chart import number, ticks
-from loratrain.plugins._page import Shown, page
 from loratrain.plugins._services import SUCCESSES, final_metrics
+from loratrain.plugins.report._chart import number, ticks
+from loratrain.plugins.report._page import Shown, page
 from loratrain.prepare.storage import write_json, write_text
 
 PANEL, MARGIN, COLUMNS = 300, 55, 3

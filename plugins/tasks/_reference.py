@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from loratrain import InputError, data, printable
+from loratrain import InputError, data, printable, redaction
 from loratrain.plugins import Run, _loading
-from loratrain.prepare import redaction, storage
+from loratrain.prepare import storage
 from loratrain.prepare.examples import Example
 
 Policy = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -30,7 +30,7 @@ def outputs(run: Run, step: data.Step, policy: Policy = contextlib.nullcontext) 
     places, own = {id(example): place for place, example in enumerate(step.examples)}, {}
     for batch in step.passes:
         yield data.NOT_YET
-        run.beats += 1
+        run.passes_done += 1
         with torch.no_grad(), policy():
             run.model.eval()
             parts = iter(run.model(batch).cpu().split(batch.owners.bincount().tolist()))

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from loratrain import InputError, data
-from loratrain.model import decode, sample
 from loratrain.plugins import Run
 from loratrain.plugins.tasks._reference import from_all_ranks
 from loratrain.plugins.tasks._rewards import Answer
 from loratrain.prepare.examples import Example
+from loratrain.sampling import decode, sample
 
 
 def lots(prompts: Sequence[Example], rows: int, tokens: int) -> list[list[int]]:
@@ -56,7 +56,7 @@ def answers(
         if not any_busy:
             return found
         yield data.NOT_YET
-        run.beats += 1
+        run.passes_done += 1
         run.model.eval()
         if busy:
             next(own_passes)

@@ -1,0 +1,1 @@
+"""How ranks meet and share the work."""

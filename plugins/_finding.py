@@ -1,0 +1,68 @@
+"""Finds a plugin or a task by its name, and imports it."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from loratrain import InputError, suggestion, user_path
+from loratrain.plugins import HOOKS, Task
+from loratrain.prepare.functions import import_file
+
+FOLDER = Path(__file__).resolve().parent
+GROUPS = ("notify", "ranking", "stores", "trackers")  # each file in these is a plugin; any other folder is one
+
+
+def built_in(base: type) -> dict[str, Path]:
+    """The files of our own tasks, or of our own plugins, by name."""
+    folders = [FOLDER / "tasks"] if base is Task else [FOLDER, *(FOLDER / group for group in GROUPS)]
+    files = {path.stem: path for folder in folders for path in folder.glob("[!_]*.py")}
+    if base is not Task:
+        packages = {path.parent.name: path for path in FOLDER.glob("*/__init__.py")}
+        files |= {name: path for name, path in packages.items() if name not in (*GROUPS, "tasks")}
+    return dict(sorted(files.items()))
+
+
+def load(name: str, base: type) -> type:
+    """The one subclass of `base` in a file: a path, ./plugins/NAME.py, or else a built-in."""
+    path, kind = _find(name, base), base.__name__.lower()
+    if path in built_in(base).values():
+        parts = path.with_suffix("").relative_to(FOLDER).parts
+        module = import_file(path, kind, ".".join(["loratrain.plugins", *parts]).removesuffix(".__init__"))
+    else:
+        module = import_file(path, kind)
+
+    classes = [item for item in vars(module).values() if isinstance(item, type) and issubclass(item, base)]
+    classes = [x for x in classes if x.__module__ == module.__name__ and issubclass(x, Task) == (base is Task)]
+    if len(classes) != 1:
+        raise InputError(
+            f"{path} must define one subclass of loratrain.plugins.{base.__name__}; it has {len(classes)}."
+        )
+    found = classes[0]
+    _refuse_misspelt_hooks(found, path)
+    return found if "__dataclass_fields__" in vars(found) else dataclasses.dataclass(found)
+
+
+def _find(name: str, base: type) -> Path:
+    ours, stem = built_in(base), name.replace("-", "_")
+    if name.endswith(".py"):
+        places = [user_path(name)]
+    else:
+        own_folder = Path("plugins", "tasks") if base is Task else Path("plugins")
+        places = [own_folder / f"{stem}.py", Path("plugins", f"{name}.py")]
+    for place in places:
+        if os.path.isfile(place):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+            return place.resolve()
+    if stem in ours:
+        return ours[stem]
+    raise InputError(
+        f"No {base.__name__.lower()} {name}.{suggestion(name, ours)} Built in: {', '.join(ours)}; or name a .py file."
+    )
+
+
+def _refuse_misspelt_hooks(plugin: type, path: Path) -> None:
+    run_together = {hook.replace("_", "") for hook in HOOKS if not hook.startswith("on_")}
+    for method in dir(plugin):
+        looks_like_hook = method.startswith("on_") or method.replace("_", "").lower() in run_together
+        if looks_like_hook and method not in HOOKS and callable(getattr(plugin, method)):
+            hint = suggestion(method, HOOKS) or f" The hooks are {', '.join(HOOKS)}."
+            raise InputError(f"{path}: {method} is not a hook, so it would never be called.{hint}")

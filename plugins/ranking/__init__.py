@@ -1,0 +1,1 @@
+"""Plugins that compare steps by a metric. `_ranked.py` is their base."""

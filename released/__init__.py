@@ -1,0 +1,1 @@
+"""Adapters for released names whose arguments have changed. compat.py leads here; nothing else does."""
