@@ -5,19 +5,25 @@ import enum
 import hashlib
 import json
 import math
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
-
-import tyro
+from typing import Any, Literal, get_type_hints
 
 from loratrain import limits, user_path
 from loratrain.redaction import REDACTED, as_variables, safe_settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE_DATA = Path(__file__).parent / "examples" / "orders.jsonl"
+# The settings and sections that may change between two starts of the same run, and so don't name its folder.
+NOT_IN_FOLDER_NAME = {
+    *("epochs", "max_steps", "resume", "fresh"),
+    *("backend", "fsdp", "deepspeed", "precision", "device", "speed", "micro_tokens", "checkpoint_layers"),
+    *("eval_every", "save_every", "log_every", "plugins", "without", "deterministic"),
+    *("data.cache_dir", "data.skip_bad_rows"),
+}
 
 
 @dataclass
@@ -212,8 +218,11 @@ class Optim:
         if steps_done < warmup:
             return self.lr * (steps_done + 1) / warmup
         progress = (steps_done - warmup) / (total_steps - warmup)
-        shares = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
-        return self.lr * shares[self.schedule]
+        if self.schedule == "cosine":
+            return self.lr * ((1 + math.cos(math.pi * progress)) / 2)
+        if self.schedule == "linear":
+            return self.lr * (1 - progress)
+        return self.lr
 
 
 @dataclass
@@ -305,7 +314,7 @@ class Config:
     """Default plugins to leave out."""
     notes: str = ""
     """Free text, saved with the run."""
-    variables: Annotated[dict[str, str], tyro.conf.Suppress] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
     model: Model = field(default_factory=Model)
     scratch: Scratch = field(default_factory=Scratch)
     data: Data = field(default_factory=Data)
@@ -321,7 +330,8 @@ class Config:
         # What the user typed, for the settings that read ${VAR}: only this form is ever saved.
         self.as_typed: dict[str, Any] = {}
         self.given: set[str] = set()  # the keys that the user set
-        self.lora.r *= self.model.name is not None
+        if self.model.name is None:  # from scratch, all weights are trained
+            self.lora.r = 0
 
     def sections(self, kind: type) -> dict[str, Any]:
         """The loaded plugins or the task: each is the section of the config that has its flags."""
@@ -339,7 +349,9 @@ class Config:
     @property
     def data_seed(self) -> int | None:
         """None if rows keep their order."""
-        return None if not self.data.shuffle else self.seed if self.data.seed is None else self.data.seed
+        if not self.data.shuffle:
+            return None
+        return self.seed if self.data.seed is None else self.data.seed
 
     def changed(self) -> dict[str, Any]:
         """The core settings that differ from their defaults, by dotted key."""
@@ -347,51 +359,19 @@ class Config:
         return {key: values[key] for key, default in flatten(Config()).items() if values[key] != default}
 
     def folder(self) -> Path:
+        """The run folder: --output-dir, or runs/MODEL-DATA-DIGEST."""
         if self.output_dir:
             return user_path(self.output_dir)
-        # Left out: whatever may change between two starts of the same run.
-        free = {"epochs", "max_steps", "backend", "fsdp", "deepspeed", "precision", "device", "speed"}
-        free |= {"micro_tokens", "checkpoint_layers", "eval_every", "save_every", "log_every"}
-        free |= {"plugins", "without", "deterministic", "data.cache_dir", "data.skip_bad_rows", "resume", "fresh"}
-        named = {key: value for key, value in self.changed().items() if not {key, key.split(".")[0]} & free}
-        named |= flatten(self.objective, "task.")
-        digest = hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
-        model = "model" if "model.name" in self.as_typed else Path(self.model.name or "scratch").name
-        data = (
-            "data"
-            if "data.path" in self.as_typed
-            else Path([*self.saved()["data"]["path"], EXAMPLE_DATA.name][0].partition("?")[0]).stem
-        )
-        words = f"{model}-{data}"
-        return Path("runs") / f"{re.sub(r'[^A-Za-z0-9.]+', '-', words).strip('-.')[:80]}-{digest[:8]}"
+        title = re.sub(r"[^A-Za-z0-9.]+", "-", f"{_model_title(self)}-{_data_title(self)}").strip("-.")
+        return Path("runs") / f"{title[:80]}-{_digest(self)[:8]}"
 
     def notices(self) -> list[str]:
         """A line for each given setting that the other settings leave without effect."""
-        idle = {
-            "fsdp.": self.backend != "fsdp" and f"the backend is {self.backend}",
-            "deepspeed.": self.backend != "deepspeed" and f"the backend is {self.backend}",
-            "fsdp.shard_size": self.fsdp.strategy != "hybrid" and "the strategy is not hybrid",
-            "speed.tf32": self.precision != "fp32" and "--precision is not fp32",
-            "speed.kernels": not self.speed.fused and "--speed.no-fused is given",
-            "resume": self.fresh and "--fresh is given",
-            "scratch.": self.model.name and "--model.name is not None",
-            "quant.double": self.quant.type not in ("nf4", "fp4") and "the base is not in 4 bits",
-            "quant.compute_dtype": self.quant.type == "none" and "the base is not quantised",
-            "lora.dropout": not self.lora.r and "all weights are trained",
-            "epochs": self.max_steps and "--max-steps is given",
-            "split.val": self.data.val_path and "--data.val-path is given",
-            "split.test": self.data.test_path and "--data.test-path is given",
-            "split.bins": not self.split.stratify and "--split.stratify is not given",
-            "split.stratify": self.objective.joins_rows and "the task joins rows into blocks",
-            "data.val_split": not self.data.val_path and "--data.val-path is not given",
-            "data.test_split": not self.data.test_path and "--data.test-path is not given",
-            "data.max_samples": self.data.stream and "the data is streamed",
-        }
-        for key in ("r", "alpha", "targets", "rslora", "full_modules"):
-            everything = key != "r" and not self.lora.r and "all weights are trained"
-            idle[f"lora.{key}"] = "--model.adapter brings its own" if self.model.adapter else everything
-        found = {key: why for key in self.changed() for start, why in idle.items() if why and key.startswith(start)}
-        notices = [f"{flag(key)} has no effect: {why}." for key, why in found.items()]
+        reasons = _without_effect(self)
+        notices = []
+        for key in self.changed():
+            if reason := reasons.get(key) or reasons.get(key.partition(".")[0]):
+                notices.append(f"{flag(key)} has no effect: {reason}.")
         for key, value in flatten(self).items():
             if key not in ("notes", "variables") and REDACTED in str(value):
                 notices.append(f"{flag(key)} was saved without a URL's secret. If the run needs that, give it again.")
@@ -399,20 +379,80 @@ class Config:
 
     def saved(self) -> dict[str, Any]:
         """Every setting, nested as in a YAML file, with ${VAR} as typed. Safe to store and to log."""
-        tree: dict[str, Any] = {}
         values = flatten(self)
-        values["variables"] = {k: v for k, v in self.variables.items() if f"variables.{k}" not in self.as_typed}
+        values["variables"] = {
+            name: text for name, text in self.variables.items() if f"variables.{name}" not in self.as_typed
+        }
         for key in ("model.name", "model.adapter"):  # one of them may have been filled in from the other
             if values[key] and key not in self.given:
                 values[key] = as_variables(values[key])
-        for key, value in (values | self.as_typed).items():
-            *sections, name = key.split(".")
-            branch = tree
-            for section in sections:
-                branch = branch.setdefault(section, {})
-            text = json.dumps(value.name if isinstance(value, enum.Enum) else value, default=str)
-            branch[name] = safe_settings(json.loads(text), key)
-        return tree
+        values |= self.as_typed
+        return _nested({key: safe_settings(_as_json(value), key) for key, value in values.items()})
+
+
+# --- The run folder's name -------------------------------------------------------------------------
+
+
+def _model_title(config: Config) -> str:
+    if "model.name" in config.as_typed:  # the value of a ${VAR} is never shown
+        return "model"
+    return Path(config.model.name or "scratch").name
+
+
+def _data_title(config: Config) -> str:
+    if "data.path" in config.as_typed:
+        return "data"
+    paths = config.saved()["data"]["path"] or [EXAMPLE_DATA.name]
+    return Path(paths[0].partition("?")[0]).stem
+
+
+def _digest(config: Config) -> str:
+    """Of the settings that make it another run."""
+    settings = flatten(config.objective, "task.")
+    for key, value in config.changed().items():
+        section = key.partition(".")[0]
+        if key not in NOT_IN_FOLDER_NAME and section not in NOT_IN_FOLDER_NAME:
+            settings[key] = value
+    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+
+
+# --- Settings without effect -----------------------------------------------------------------------
+
+
+def _without_effect(config: Config) -> dict[str, str]:
+    """By setting or section: why it would change nothing. A setting's own reason goes before its section's."""
+    data = config.data
+    trains_all_weights = config.lora.r == 0
+    rules = [
+        ("fsdp", config.backend != "fsdp", f"the backend is {config.backend}"),
+        ("deepspeed", config.backend != "deepspeed", f"the backend is {config.backend}"),
+        ("fsdp.shard_size", config.fsdp.strategy != "hybrid", "the strategy is not hybrid"),
+        ("speed.tf32", config.precision != "fp32", "--precision is not fp32"),
+        ("speed.kernels", not config.speed.fused, "--speed.no-fused is given"),
+        ("resume", config.fresh, "--fresh is given"),
+        ("scratch", config.model.name, "--model.name is not None"),
+        ("quant.double", config.quant.type not in ("nf4", "fp4"), "the base is not in 4 bits"),
+        ("quant.compute_dtype", config.quant.type == "none", "the base is not quantised"),
+        ("lora.dropout", trains_all_weights, "all weights are trained"),
+        ("epochs", config.max_steps, "--max-steps is given"),
+        ("split.val", data.val_path, "--data.val-path is given"),
+        ("split.test", data.test_path, "--data.test-path is given"),
+        ("split.bins", not config.split.stratify, "--split.stratify is not given"),
+        ("split.stratify", config.objective.joins_rows, "the task joins rows into blocks"),
+        ("data.val_split", not data.val_path, "--data.val-path is not given"),
+        ("data.test_split", not data.test_path, "--data.test-path is not given"),
+        ("data.max_samples", data.stream, "the data is streamed"),
+    ]
+    reasons = {key: reason for key, applies, reason in rules if applies}
+    adapter_settings = ["lora.alpha", "lora.targets", "lora.rslora", "lora.full_modules"]
+    if config.model.adapter:
+        reasons |= dict.fromkeys(["lora.r", *adapter_settings], "--model.adapter brings its own")
+    elif trains_all_weights:
+        reasons |= dict.fromkeys(adapter_settings, "all weights are trained")
+    return reasons
+
+
+# --- Settings by dotted key, such as optim.lr ------------------------------------------------------
 
 
 def flag(key: str) -> str:
@@ -421,35 +461,61 @@ def flag(key: str) -> str:
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """By dotted key, how each setting has changed. One that `before` lacks is newer than it, and is no change."""
-    keys = [key for key in now if before.get(key, now[key]) != now[key]]
+    keys = [key for key in now if key in before and before[key] != now[key]]
     return {key: f"{flag(key)} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}" for key in keys}
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one flat dict."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        if isinstance(value, dict):
+            flat |= dotted(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
     return flat
 
 
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def _as_json(value: Any) -> Any:
+    """Tuples become lists; paths and enums become text."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    return json.loads(json.dumps(value, default=str))
+
+
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
-    values = {}
-    for key, _, _ in settings_of(type(section)):
-        value = section
-        for name in key.split("."):
-            value = getattr(value, name)
-        values[prefix + key] = value
-    return values
+    """Nested dataclasses as one flat dict."""
+    return {prefix + key: operator.attrgetter(key)(section) for key, _, _ in settings_of(type(section))}
 
 
 def fields_of(section: type) -> list[tuple[dataclasses.Field[Any], Any]]:
+    """Each field that can be set, with its type."""
     kinds = get_type_hints(section)
     return [(spec, kinds[spec.name]) for spec in dataclasses.fields(section) if spec.init]
 
 
 def settings_of(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """The key, the type and the field of every setting, those of inner sections included."""
     for spec, kind in fields_of(section):
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from settings_of(kind, f"{prefix}{spec.name}.")
         else:
             yield prefix + spec.name, kind, spec
+
+
+def default_of(spec: dataclasses.Field[Any]) -> Any:
+    """dataclasses.MISSING for a setting that is required."""
+    if spec.default_factory is not dataclasses.MISSING:
+        return spec.default_factory()
+    return spec.default
