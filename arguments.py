@@ -1,6 +1,8 @@
-"""Reads the settings: defaults, then --config FILE.yaml, then flags and key=value words. No torch here."""
+"""From the command line to a checked Config. No torch here.
 
-import contextlib
+command_line.py gathers what was typed, the task and the plugins add their sections, and tyro reads each value.
+"""
+
 import dataclasses
 import io
 import keyword
@@ -8,47 +10,25 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import field
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 import dotenv
-import tyro
 
-from loratrain import InputError, suggestion, user_path
-from loratrain.config import Config, fields_of, flag, flatten, settings_of
+from loratrain import InputError, suggestion
+from loratrain.command_line import FlagValues, key_of, negated, read_given
+from loratrain.config import Config, default_of, fields_of, flag, settings_of
+from loratrain.help import show_help
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._finding import load
-from loratrain.prepare.arguments import (
-    PAIRS,
-    VARIABLE,
-    convert,
-    key_of,
-    merged_pairs,
-    negated,
-    read_settings,
-    split_arguments,
-)
+from loratrain.prepare.arguments import convert, is_list, parse_value
 from loratrain.prepare.encoding import read_text
-from loratrain.redaction import REDACTED, in_each_text, remember
+from loratrain.redaction import REDACTED, VARIABLE
 
 DEFAULT_PLUGINS = ("signals", "memory", "compile", "progress", "metrics", "clock", "watchdog", "export", "report")
-USUAL_FLAGS = """The flags that most runs need:
-  --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set
-  --model.name NAME        a Hub id or a folder
-  --output-dir FOLDER      the same command resumes the run that is there
-  --task NAME              sft, pretrain, dpo, grpo, ppo, classification, regression or reward
-  --epochs N               or --max-steps N
-  --batch-size N           rows in a step, over all ranks
-  --optim.lr RATE          the peak learning rate
-  --lora.r N               the adapters' rank; 0 trains all weights
-  --quant.type nf4         QLoRA: the base in 4 bits
-  --data.max-length N      longer rows are cut, and counted
-  --backend NAME           ddp, fsdp or deepspeed, under torchrun
-  --config FILE.yaml       any of the settings, from a file
-"""
 # The data settings that say where rows are. The others make tokens, so they can't do with a ${REDACTED} in them.
 DATA_SOURCES = ("data.path", "data.val_path", "data.test_path", "data.fetch_command")
+EARLY = {"task": "sft", "plugins": [], "without": []}  # these decide which other settings there are
 
 Extended = TypeVar("Extended", bound=Config)
 
@@ -60,97 +40,130 @@ def parse(
     plugins: Sequence[str] = (),
 ) -> Extended:
     """The command line, the YAML file that it names and .env, checked. A command may extend Config, and add plugins."""
-    # Plugins and the task bring flags of their own, so they are loaded first.
-    task, added, removed = read_early(argv, base, {"task": "sft", "plugins": [], "without": []}).values()
-    schema = _schema(base, "".join(task[:1]), [*added, *plugins], removed)
-    settings = {key: (kind, spec) for key, kind, spec in settings_of(schema)}
-    flags, given = _read_given(argv, schema)  # again, now that their switches are known
+    # The task and the plugins bring flags of their own, so they are loaded first.
+    chosen = read_early(argv, base, EARLY)
+    schema = _schema(base, chosen, plugins)
+    given = read_given(argv, schema)  # again, now that their switches are known
+    if _as_lists(given, EARLY) != chosen:  # in `--profile.shapes task=dpo`, the word had passed for a value
+        chosen = _as_lists(given, EARLY)
+        schema = _schema(base, chosen, plugins)
+        given = read_given(argv, schema)
 
-    # YAML values and words reach tyro as its defaults.
-    values = {key: _default(spec) for key, (_, spec) in settings.items()}
-    as_typed = {key: value for key, value in given.items() if VARIABLE.search(str(value))}
-    for key, value in given.items():
-        if key.startswith("variables."):
-            values["variables"][key.removeprefix("variables.")] = convert(key, value, str)
-            as_typed[key] = value
-        elif key in settings and (key, value) != ("variables", None):
-            values[key] = convert(key, value, settings[key][0])
-        elif not (inner := [name for name in [*settings, "variables.NAME"] if name.startswith(f"{key}.")]):
-            raise InputError(f"Unknown setting {key}.{_hint(key, settings)}")
-        elif value is not None:  # a section may have nothing under it
-            raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
-    if "help" in flags and base is Config:
-        print(USUAL_FLAGS)
-    values = flatten(_run_tyro(schema, flags, settings, values, prog)) | {"variables": values["variables"]}
+    if isinstance(given.get("help"), FlagValues):
+        named = [_section_name(name) for name in (*chosen["plugins"], *plugins)]
+        show_help(schema, prog, _section_name(chosen["task"][0]), named)
+    values = _read_values(given, schema)
+    as_typed = {key: typed for key, typed in given.items() if _is_saved_as_typed(key, typed)}
+    _check(values, schema, as_typed)
 
-    for key, (_, spec) in settings.items():
-        if key.startswith("data.") and key not in DATA_SOURCES and REDACTED in str(values[key]):
-            raise InputError(f"{flag(key)} was saved without a part of a URL that may be a secret. Give it again.")
-        low, below = spec.metadata.get("limits", (None, None))
-        if low is not None and isinstance(values[key], int | float) and not low <= values[key] < below:
-            bounds = f"at least {low:g}" + (f" and below {below}" if below < math.inf else "")
-            raise InputError(f"{flag(key)} must be {bounds}, not {as_typed.get(key, values[key])}.")
     config: Extended = _build(schema, values)
-    config.as_typed, config.given = as_typed, {key.replace(".no_", ".") for key in (*flags, *given)}
+    config.as_typed = as_typed
+    config.given = set(given)
     return config
 
 
 def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
     """Loads .env, and reads a few settings as lists of words, before the others are known."""
+    _load_dotenv()
+    return _as_lists(read_given(argv, base), defaults)
+
+
+def _as_lists(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
+    early: dict[str, Sequence[str]] = {}
+    for key, default in defaults.items():
+        typed = given.get(key, default)
+        if isinstance(typed, FlagValues):
+            early[key] = list(typed) or convert(key, default, tuple[str, ...])
+        else:
+            early[key] = convert(key, typed, tuple[str, ...])
+    return early
+
+
+def _load_dotenv() -> None:
     if Path(".env").is_file():
         for name, text in dotenv.dotenv_values(stream=io.StringIO(read_text(Path(".env")))).items():
-            if text is not None:  # as UTF-8, whatever the locale
-                os.environb.setdefault(name.encode(), text.encode())
+            if text is not None:
+                os.environb.setdefault(name.encode(), text.encode())  # as UTF-8, whatever the locale
     os.environ.setdefault("REDACTED", REDACTED)  # it stands for itself, so that a run's config.yaml can be read
-    flags, given = _read_given(argv, base)
-    return {key: flags.get(key) or convert(key, (defaults | given)[key], tuple[str, ...]) for key in defaults}
 
 
-def _read_given(argv: Sequence[str], schema: type) -> tuple[dict[str, list[str]], dict[str, Any]]:
-    """The flags, and the values from YAML files and words that no flag overrules."""
-    flags, words = split_arguments(argv, _switches(schema), [key for key, _, _ in settings_of(schema)])
-    for key in ("config", "data.path"):  # as after an unset shell variable
-        if key in flags and not (flags[key] and all(flags[key])):
-            raise InputError(f"{flag(key)} needs a file, and got nothing.")
-    layers = [*(read_settings(user_path(path)) for path in flags.pop("config", [])), words]
-    given = {key: value for layer in layers for key, value in layer.items() if key not in flags}
-    pairs = [layer[PAIRS] for layer in (*layers, flags) if PAIRS in layer]
-    if len(pairs) > 1 and pairs[-1]:  # each sets only its own keys; an empty one clears all
-        flags.pop(PAIRS, None)
-        given[PAIRS] = merged_pairs(*pairs)
-    in_each_text(remember, [flags, given])
-    return flags, given
+def _is_saved_as_typed(key: str, typed: Any) -> bool:
+    return key.startswith("variables.") or bool(VARIABLE.search(str(typed)))
 
 
-def _switches(schema: type) -> set[str]:
-    keys = {key for key, kind, _ in settings_of(schema) if kind is bool}
-    return keys | set(map(negated, keys))
+# --- The task's and the plugins' sections ----------------------------------------------------------
 
 
-def _run_tyro(schema: type, flags: dict[str, list[str]], settings: dict[str, Any], values: Any, prog: str) -> Any:
-    known = ["help", *settings, *sorted(_switches(schema))]
-    for key in flags.keys() - known:
+def _schema(base: type[Config], chosen: dict[str, Sequence[str]], added: Sequence[str]) -> type:
+    """Config, with one more section for the task and for each plugin."""
+    task = chosen["task"][0] if chosen["task"] else ""
+    names = list(dict.fromkeys([*DEFAULT_PLUGINS, *chosen["plugins"], *added]))
+    removed = chosen["without"]
+    if unknown := [name for name in removed if name not in names]:
+        raise InputError(f"--without {unknown[0]}: no such plugin is in use. In use: {', '.join(names)}.")
+    wanted: list[tuple[str, type]] = [(task, Task)]
+    wanted += [(name, Plugin) for name in names if name not in removed]
+
+    taken = {*vars(base()), *dir(base), "config", "help"}
+    fields = []
+    for name, kind in wanted:
+        key = _section_name(name)
+        if key in taken:
+            raise InputError(f"{name}: its flags would start with {flag(key)}, which is taken. Rename the file.")
+        if not key.isidentifier() or keyword.iskeyword(key):
+            raise InputError(f"{name}: a file's name becomes its flags' prefix. Rename it like my_plugin.py.")
+        taken.add(key)
+        section = load(name, kind)
+        fields.append((key, section, dataclasses.field(default_factory=section)))
+    return dataclasses.make_dataclass("Config", fields, bases=(base,), namespace={"__doc__": base.__doc__})
+
+
+def _section_name(plugin: str) -> str:
+    return key_of(Path(plugin).stem)
+
+
+# --- Values ----------------------------------------------------------------------------------------
+
+
+def _read_values(given: dict[str, Any], schema: type) -> dict[str, Any]:
+    """Every setting's value, by dotted key."""
+    values = {key: default_of(spec) for key, _, spec in settings_of(schema)}
+    kinds = {key: kind for key, kind, _ in settings_of(schema) if key != "variables"}
+    for key, typed in given.items():
+        if isinstance(typed, FlagValues):
+            values[key] = _read_flag(key, typed, kinds)
+        elif key.startswith("variables."):
+            values["variables"][key.removeprefix("variables.")] = convert(key, typed, str)
+        elif key in kinds:
+            values[key] = convert(key, typed, kinds[key])
+        else:
+            _check_is_empty_section(key, typed, kinds)
+    return values
+
+
+def _read_flag(key: str, texts: FlagValues, kinds: dict[str, Any]) -> Any:
+    switches = [name for name, kind in kinds.items() if kind is bool]
+    for switch in switches:
+        if key in (switch, negated(switch)):  # one that stands alone has become a word
+            raise InputError(f"{flag(key)} takes no value. Write {flag(switch)} or {flag(negated(switch))}.")
+    if key not in kinds:
+        known = ["help", *kinds, *map(negated, switches)]
         raise InputError(f"Unknown flag {flag(key)}.{_hint(flag(key), map(flag, known))}")
-    for key, texts in flags.items():  # for a message like that of a YAML value
-        if key in settings and settings[key][0] is not bool and not _is_list(settings[key][0]):
-            if len(texts) != 1:
-                raise InputError(f"{flag(key)} takes one value, and got {len(texts)}. Quote a value that has spaces.")
-            convert(flag(key), texts[0], settings[key][0])
-    arguments = [word for key, texts in flags.items() for word in (flag(key), *texts)]
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            default, markers = _build(schema, values, checked=False), [tyro.conf.HelptextFromCommentsOff]  # slow
-            return tyro.cli(schema, args=arguments, default=default, prog=prog, config=markers)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        unboxed = re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]", " ", complaint.getvalue().strip().partition("\n")[2])
-        raise InputError(" ".join(unboxed.split())) from None
+    if not is_list(kinds[key]):
+        if len(texts) != 1:
+            raise InputError(f"{flag(key)} takes one value, and got {len(texts)}. Quote a value that has spaces.")
+    elif short_flags := [text for text in texts if re.match(r"-+[A-Za-z]", text)]:
+        raise InputError(f"Unknown flag {short_flags[0]}. Write settings as --key value or key=value.")
+    return parse_value(flag(key), texts, kinds[key], " ".join(texts))
 
 
-def _is_list(kind: Any) -> bool:
-    return any(get_origin(option) in (tuple, list, set, dict) for option in (kind, *get_args(kind)))
+def _check_is_empty_section(key: str, typed: Any, known: Iterable[str]) -> None:
+    """In YAML, a section may have nothing under it."""
+    inner = [name for name in [*known, "variables.NAME"] if name.startswith(f"{key}.")]
+    if not inner:
+        raise InputError(f"Unknown setting {key}.{_hint(key, [*known, 'variables'])}")
+    if typed is not None:
+        raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
 
 
 def _hint(name: str, known: Iterable[str]) -> str:
@@ -164,38 +177,27 @@ def _hint(name: str, known: Iterable[str]) -> str:
     return suggestion(name, names) or " --help lists them all; a plugin's need it named in --plugins."
 
 
-def _schema(base: type[Config], task: str, added: Sequence[str], removed: Sequence[str]) -> type:
-    """Config, with one more section for the task and for each plugin."""
-    names = list(dict.fromkeys([*DEFAULT_PLUGINS, *added]))
-    for name in set(removed) - set(names):
-        raise InputError(f"--without {name}: no such plugin is in use. In use: {', '.join(names)}.")
-    wanted = [(task, Task), *((name, Plugin) for name in names if name not in removed)]
-    sections: dict[str, type] = {}
-    for name, kind in wanted:
-        key = key_of(Path(name).stem)
-        if key in sections or key in vars(base()) or hasattr(base, key) or key in ("config", "help"):
-            raise InputError(f"{name}: its flags would start with {flag(key)}, which is taken. Rename the file.")
-        if not key.isidentifier() or keyword.iskeyword(key):
-            raise InputError(f"{name}: a file's name becomes its flags' prefix. Rename it like my_plugin.py.")
-        sections[key] = load(name, kind)
-    fields = [(key, section, field(default_factory=section)) for key, section in sections.items()]
-    return dataclasses.make_dataclass("Config", fields, bases=(base,), namespace={"__doc__": base.__doc__})
+def _check(values: dict[str, Any], schema: type, as_typed: dict[str, Any]) -> None:
+    for key, _, spec in settings_of(schema):
+        value = values[key]
+        if value is dataclasses.MISSING:
+            raise InputError(f"{flag(key)} is required: it has no default.")
+        if key.startswith("data.") and key not in DATA_SOURCES and REDACTED in str(value):
+            raise InputError(f"{flag(key)} was saved without a part of a URL that may be a secret. Give it again.")
+        if "limits" in spec.metadata and isinstance(value, int | float):
+            low, below = spec.metadata["limits"]
+            if not low <= value < below:
+                bounds = f"at least {low:g} and below {below}" if below < math.inf else f"at least {low:g}"
+                raise InputError(f"{flag(key)} must be {bounds}, not {as_typed.get(key, value)}.")
 
 
-def _default(spec: dataclasses.Field[Any]) -> Any:
-    if spec.default_factory is not dataclasses.MISSING:
-        return spec.default_factory()
-    return tyro.MISSING if spec.default is dataclasses.MISSING else spec.default
-
-
-def _build(section: Any, values: dict[str, Any], prefix: str = "", checked: bool = True) -> Any:
-    """Dotted values to nested dataclasses. Unchecked, no __post_init__ runs: values may be missing."""
+def _build(section: Any, values: dict[str, Any], prefix: str = "") -> Any:
+    """Dotted values to nested dataclasses."""
     arguments = {}
     for spec, kind in fields_of(section):
         key = prefix + spec.name
-        arguments[spec.name] = values[key] if key in values else _build(kind, values, key + ".", checked)
-    if checked:
+        arguments[spec.name] = values[key] if key in values else _build(kind, values, key + ".")
+    try:
         return section(**arguments)
-    instance = object.__new__(section)
-    vars(instance).update(arguments)
-    return instance
+    except ValueError as error:  # from a plugin's __post_init__
+        raise InputError(f"{prefix.rstrip('.') or 'The settings'}: {error}") from None

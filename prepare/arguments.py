@@ -1,154 +1,143 @@
-"""Settings as they are typed, on a command line or in YAML, and their values as each setting's type."""
+"""One setting's value: from the text that was typed, which may read ${VAR}, to the setting's type.
+
+command_line.py gathers that text. This file is here because the chat options that an export saved are read with it too.
+"""
 
 import contextlib
-import enum
-import json
+import io
 import os
 import re
 import types
-from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Literal, Union, get_args, get_origin
 
+import tyro
+
 from loratrain import InputError
-from loratrain.prepare.encoding import read_yaml
 from loratrain.redaction import VARIABLE as VARIABLE
 
-ADDING = ("config", "plugins", "without")  # given twice, these add up
 PAIRS = "data.chat_options"  # its values are KEY=VALUE words themselves
-FLAG_BY_SUFFIX = {".yaml": "--config", ".yml": "--config", ".py": "--plugins"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def split_arguments(
-    argv: Sequence[str], switches: Collection[str], settings: Collection[str] = ()
-) -> tuple[dict[str, list[str]], dict[str, Any]]:
-    """Takes key=value words out from among the flags, whose lists would swallow them. The last to set a key wins."""
-    flags: dict[str, list[str]] = {}
-    words: dict[str, Any] = {}
-    key, wants_value = None, False  # the flag that the next plain argument belongs to
-    for argument in argv:
-        _check_encoding("An argument", argument)
-        word = re.fullmatch(r"(--)?([A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL)
-        if word and key == PAIRS and "." not in word[2] and key_of(word[2]) not in (*settings, *ADDING):
-            wants_value = True
-        if word and (word[1] or not wants_value):
-            key, wants_value = key_of(word[2]), False
-            if key in ADDING:
-                flags.setdefault(key, []).extend(_listed(word[3]))
-            else:
-                for spelling in (key, negated(key)):
-                    flags.pop(spelling, None)
-                words[key] = word[3]
-            key = None
-        elif re.fullmatch(r"--[A-Za-z_][\w.-]*|-h", argument):
-            key = "help" if argument == "-h" else key_of(argument[2:])
-            earlier = flags.pop(key, [])
-            flags[key], wants_value = earlier if key in (*ADDING, PAIRS) else [], key not in switches
-        elif key is None:
-            remedy = "Write settings as --key value or key=value."
-            if suffix := re.search(r"\.[A-Za-z]\w*$", argument):
-                remedy = f"A file needs a flag before it, such as {FLAG_BY_SUFFIX.get(suffix[0], '--data.path')}."
-            raise InputError(f"Unexpected argument {argument!r}. {remedy}")
-        else:
-            flags[key].append(argument)
-            wants_value = False
-    for key, texts in list(flags.items()):  # what tyro can't take: free names, and ${VAR} for a number
-        if texts and key != "config" and (key.startswith("variables.") or VARIABLE.search(" ".join(texts))):
-            words[key] = flags.pop(key) if len(texts) > 1 else flags.pop(key)[0]
-    return flags, words
-
-
-def key_of(spelling: str) -> str:
-    return spelling if spelling.startswith("variables.") else spelling.replace("-", "_")
-
-
-def negated(key: str) -> str:
-    return re.sub(r"(\w+)$", r"no_\1", key)
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    tree = read_yaml(path)
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} must hold settings as `key: value` lines, such as `batch_size: 16`.")
-
-    def leaves(branch: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in branch.items():
-            key = key_of(f"{prefix}{name}")
-            if isinstance(value, dict) and key != PAIRS and key.count(".") < 4:
-                yield from leaves(value, key + ".")
-            else:
-                yield key, value
-
-    settings = dict(leaves(tree, ""))
-    if isinstance(settings.get(PAIRS), dict):  # no setting's type says what these values are, so YAML's own does
-        pairs = dict(leaves(read_yaml(path, typed=True), ""))[PAIRS]
-        settings[PAIRS] = [f"{name}={_as_word(value)}" for name, value in pairs.items()]
-    return settings
-
-
-def _as_word(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)
-
-
-def merged_pairs(*layers: Any) -> list[str]:
-    """KEY=VALUE words from several places. The last to set a key wins."""
-    words = [word for layer in layers for word in (_listed(layer) if isinstance(layer, str) else layer or ())]
-    return list({key_of(str(word).partition("=")[0]): word for word in words}.values())
+def parse_value(name: str, texts: Sequence[str], kind: Any, typed: str) -> Any:
+    """tyro reads `texts` as it would after a flag. An error quotes `typed`, in which each ${VAR} is still a name."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # tyro's own message would show the value of a ${VAR}
+            return tyro.cli(kind, args=["--", *texts], add_help=False)
+    except SystemExit:
+        raise _wrong_type(name, typed, kind) from None
 
 
 def convert(key: str, typed: Any, kind: Any) -> Any:
     """A YAML value or a word's text, as its setting's type."""
-    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
-    text = _expand(key, typed) if isinstance(typed, str) else None
-    if type(None) in options and (typed is None or text in ("None", "null", "")):
+    if _is_none(key, typed, kind):
         return None
-    for option in options:
-        origin, members = get_origin(option), get_args(option)
-        if origin in (tuple, list) and not isinstance(typed, dict):
-            items = _listed(typed) if isinstance(typed, str) else typed or []
-            return origin(convert(key, _joined(item), members[0]) for item in items)
-        if option is str and typed is None:
-            return ""
-        if text is None or option is type(None):
-            continue
-        with contextlib.suppress(ValueError, KeyError):
-            if isinstance(option, enum.EnumType):
-                return option[text]
-            if origin is Literal:
-                return {str(member): member for member in members}[text]
-            return BOOLEANS[text.lower()] if option is bool else option(text)
-    plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    wanted = [plain.get(option) or " or ".join(map(str, get_args(option))) for option in options]
-    shown = repr(typed) if isinstance(typed, str | None) else f"a {type(typed).__name__}"
-    raise InputError(f"{key} must be {' or '.join(filter(None, wanted)) or 'a value'}, not {shown}.")
+    if not is_list(kind) or isinstance(typed, dict):
+        return parse_value(key, [_as_flag_value(key, typed, kind)], kind, typed or "")
+    items = listed(typed) if isinstance(typed, str) else [_joined(item) for item in typed or []]
+    texts = [_as_flag_value(key, item, _item_type(kind)) for item in items]
+    return parse_value(key, texts, kind, " ".join(map(str, items)))
 
 
-def _expand(key: str, text: str) -> str:
+def _as_flag_value(key: str, typed: Any, kind: Any) -> str:
+    """YAML and words have more spellings than flags do: null or nothing for None, and yes or off for a switch."""
+    if _is_none(key, typed, kind):
+        return "None"
+    if typed is None and str in _options(kind):
+        return ""
+    if not isinstance(typed, str):
+        raise _wrong_type(key, typed, kind)
+    text = expand(key, typed)
+    if bool in _options(kind):
+        return str(BOOLEANS.get(text.lower(), text))
+    return text
+
+
+def _is_none(key: str, typed: Any, kind: Any) -> bool:
+    if types.NoneType not in _options(kind):
+        return False
+    return typed is None or (isinstance(typed, str) and expand(key, typed) in ("None", "null", ""))
+
+
+def expand(key: str, text: str) -> str:
+    """Replaces each ${VAR} and ${VAR:-default}."""
+
     def replace(match: re.Match[str]) -> str:
-        name, fallback = match.groups()
-        if name not in os.environ and fallback is None:
+        name, default = match.groups()
+        if name not in os.environ and default is None:
             raise InputError(f"{key} reads ${{{name}}}, which is not set. Export it, or put it in .env.")
-        return os.environb.get(name.encode(), b"").decode(errors="surrogateescape") or fallback or ""
+        value = os.environb.get(name.encode(), b"").decode(errors="surrogateescape")  # as UTF-8, whatever the locale
+        return value or default or ""
 
     expanded = VARIABLE.sub(replace, text)
-    _check_encoding(key, expanded)
+    check_encoding(key, expanded)
     return expanded
 
 
-def _check_encoding(what: str, text: str) -> None:
-    """Such bytes could be neither tokenised nor saved with the run."""
+def check_encoding(what: str, text: str) -> None:
+    """Bytes that are not UTF-8 could be neither tokenised nor saved with the run."""
     try:
         text.encode(errors="surrogateescape").decode()
     except UnicodeError:
         raise InputError(f"{what} is not UTF-8. Set the terminal to UTF-8; if it names a file, rename that.") from None
 
 
-def _listed(text: str) -> list[str]:
+# --- Lists -----------------------------------------------------------------------------------------
+
+
+def listed(text: str) -> list[str]:
     """One item, or several as in lora.targets=[q_proj,v_proj]."""
-    return re.findall(r"[^,\s'\"]+", text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
+    if text.startswith("[") and text.endswith("]"):
+        return re.findall(r"[^,\s'\"]+", text[1:-1])
+    return [text]
 
 
 def _joined(item: Any) -> Any:
     """A list within a list, as the command line writes it."""
-    return ",".join(item) if isinstance(item, list) and all(isinstance(word, str) for word in item) else item
+    if isinstance(item, list) and all(isinstance(word, str) for word in item):
+        return ",".join(item)
+    return item
+
+
+def merged_pairs(*layers: Any) -> list[str]:
+    """KEY=VALUE words from several places. The last to set a key wins."""
+    by_key = {}
+    for layer in layers:
+        words = listed(layer) if isinstance(layer, str) else layer or ()
+        for word in words:
+            key = str(word).partition("=")[0]
+            by_key[key.replace("-", "_")] = word
+    return list(by_key.values())
+
+
+# --- Types -----------------------------------------------------------------------------------------
+
+
+def is_list(kind: Any) -> bool:
+    """Whether its flag takes several values."""
+    return any(get_origin(option) in (tuple, list, set, dict) for option in _options(kind))
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    """The members of a union, or else the type alone."""
+    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+
+
+def _item_type(kind: Any) -> Any:
+    return next(get_args(option)[0] for option in _options(kind) if is_list(option))
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(str, get_args(kind)))
+    if is_list(kind):
+        return f"a list, with each item {_describe(_item_type(kind))}"
+    return TYPE_NAMES.get(kind, "a value")
+
+
+def _wrong_type(name: str, typed: Any, kind: Any) -> InputError:
+    wanted = " or ".join(_describe(option) for option in _options(kind) if option is not types.NoneType)
+    shown = repr(typed) if isinstance(typed, str | None) else f"a {type(typed).__name__}"
+    return InputError(f"{name} must be {wanted}, not {shown}.")

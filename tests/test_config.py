@@ -45,13 +45,46 @@ def test_the_last_to_set_a_key_wins_but_configs_and_plugins_add_up():
     assert (read.data.path, read.plugins, read.profile.shapes) == (("b",), ("profile", "samples"), True)
 
 
+def test_a_word_after_a_plugins_switch_can_choose_the_task():
+    read = config("--plugins profile --profile.shapes task=dpo dpo.beta=2")
+    assert (read.profile.shapes, read.task, read.objective.beta) == (True, "dpo", 2)
+
+
+def test_only_yaml_and_words_spell_none_as_null_or_as_nothing():
+    assert config("model.name= data.system=null").model.name is None
+    read = config("--model.name '' --data.system null --data.template None")
+    assert (read.model.name, read.data.system, read.data.template) == ("", "null", None)
+
+
+def test_a_plugins_flags_can_have_any_type_that_tyro_reads():
+    Path("odd.py").write_text(
+        "import dataclasses, enum, pathlib\n"
+        "from loratrain.plugins import Plugin\n"
+        "Mood = enum.Enum('Mood', 'sad glad')\n"
+        "class Odd(Plugin):\n"
+        "    pair: tuple[int, float] = (0, 0.0)\n"
+        "    table: dict[str, int] = dataclasses.field(default_factory=dict)\n"
+        "    mood: Mood = Mood.sad\n"
+        "    place: pathlib.Path | None = None\n"
+        "    options: tuple[str, ...] = ()\n"
+        "    def __post_init__(self):\n"
+        "        if self.pair[0] < 0: raise ValueError('no pair starts below 0')\n"
+    )
+    line = "--plugins odd.py --odd.pair 1 2.5 --odd.table a 1 odd.mood=glad --odd.place a"
+    odd = config(line, "odd: {options: [-o, --, --seed]}").odd
+    assert (odd.pair, odd.table, odd.mood.name, odd.place) == ((1, 2.5), {"a": 1}, "glad", Path("a"))
+    assert odd.options == ("-o", "--", "--seed")
+    with pytest.raises(InputError, match="odd: no pair starts below 0"):
+        config("--plugins odd.py --odd.pair -1 0")
+
+
 def test_notes_and_variables_stay_as_typed():
     read = config("variables.Team-Name=nlp --variables.day 2024-01-02", "notes: no\nvariables: {ticket: 007}")
     assert (read.notes, read.variables) == ("no", {"ticket": "007", "Team-Name": "nlp", "day": "2024-01-02"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_environment_is_read_but_never_saved(encoding, monkeypatch):
+def test_the_environment_is_read_but_never_saved(encoding, monkeypatch, capsys):
     monkeypatch.setenv("RANK_OF_LORA", "4")
     Path(".env").write_bytes("PLANTED=hunter2\r\nRANK_OF_LORA=9\r\n".encode(encoding))
     text = "data: {path: '${PLANTED}.jsonl'}\nlora:\n  r: ${RANK_OF_LORA}\nvariables: {key: '${PLANTED}'}"
@@ -62,7 +95,7 @@ def test_the_environment_is_read_but_never_saved(encoding, monkeypatch):
     assert flatten(config(text=saved)) == flatten(read)
     with pytest.raises(InputError) as refusal:
         config("seed='${PLANTED}'")
-    assert "hunter2" not in str(refusal.value)
+    assert "hunter2" not in str(refusal.value) + capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -76,6 +109,13 @@ def test_the_environment_is_read_but_never_saved(encoding, monkeypatch):
         ("--batch-size 0", None, "--batch-size must be at least 1"),
         ("--optim.lr nan", None, "--optim.lr must be at least 0"),
         ("--data.path --seed 1", None, "--data.path needs a file"),
+        ("--fresh true", None, "--fresh takes no value. Write --fresh or --no-fresh"),
+        ("--lora.targets q_proj -r 8", None, "Unknown flag -r"),
+        (
+            "--plugins profile --profile.steps 1 x",
+            None,
+            "steps must be a list, with each item a whole number",
+        ),
         ("--seed", None, "--seed takes one value"),
         ("data.jsonl", None, "Unexpected argument 'data.jsonl'.*such as --data.path"),
         ("run.yaml", None, "Unexpected argument 'run.yaml'.*such as --config"),

@@ -1,16 +1,15 @@
 """Every command, flag, config, message and link in the docs and the examples is a real one."""
 
 import ast
-import contextlib
 import functools
 import importlib
-import io
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+from test_help import help_of
 
 from loratrain.arguments import parse
 from loratrain.launch import trained
@@ -103,13 +102,6 @@ def test_the_yaml_in_the_docs_parses():
         assert parse(["--config", "block.yaml"]).changed()
 
 
-def help_of(name, *flags):
-    said = io.StringIO()
-    with contextlib.redirect_stdout(said), pytest.raises(SystemExit), helpers.same_environment():
-        importlib.import_module(COMMANDS[name][0]).main([*flags, "--help"], f"loratrain {name}")
-    return said.getvalue()
-
-
 def test_each_flag_in_the_text_is_in_some_commands_help():
     plugins, tasks = built_in(Plugin), built_in(Task)
     helps = [*map(help_of, COMMANDS), help_of("train", "--plugins", *plugins)]
@@ -119,9 +111,9 @@ def test_each_flag_in_the_text_is_in_some_commands_help():
     for page in PAGES:
         spans = re.findall(r"`[^`]+`", re.sub(r"(?ms)^ *```.*?```", "", page.read_text()))
         assert set(re.findall(r"(?<![\w-])--[\w.-]*\w", " ".join(spans))) - known == set(), page.name
-    opening = help_of("train").partition("\n\n")[0]
+    opening, _, rest = help_of("train").partition("\n\n")
     assert len(usual := re.findall(r"(?m)^  (--\S+)", opening)) == 12
-    assert set(usual) - {"--config"} <= set(re.findall(r"--[\w.-]*\w", help_of("prepare")))
+    assert set(usual) - {"--config"} <= set(re.findall(r"--[\w.-]*\w", rest))
 
 
 @functools.cache

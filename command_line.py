@@ -1,0 +1,145 @@
+"""Gathers what the user typed into one dict, by dotted key: --config files first, then flags and key=value words.
+
+The values stay text. tyro is not given the whole line, for three reasons: its lists would swallow the words, it does
+not say which settings were given, and the plugins must be known before their flags are.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from loratrain import InputError, user_path
+from loratrain.config import flag, settings_of
+from loratrain.prepare.arguments import PAIRS, check_encoding, listed, merged_pairs
+from loratrain.prepare.encoding import read_yaml
+from loratrain.redaction import VARIABLE, in_each_text, remember
+
+FLAG = re.compile(r"--[A-Za-z_][\w.-]*|-h")
+WORD = re.compile(r"(?P<dashes>--)?(?P<key>[A-Za-z_][\w.-]*)=(?P<value>.*)", re.DOTALL)
+ADDING = ("config", "plugins", "without")  # given twice on the command line, these add up
+FLAG_BY_SUFFIX = {".yaml": "--config", ".yml": "--config", ".py": "--plugins"}
+MAX_DEPTH = 4  # of sections within sections
+
+
+class FlagValues(list[str]):
+    """What followed a flag. It is read as tyro spells values, while YAML and words have more spellings."""
+
+
+def read_given(argv: Sequence[str], schema: type) -> dict[str, Any]:
+    """The last to set a key wins."""
+    kinds = {key: kind for key, kind, _ in settings_of(schema)}
+    switches = {key: (key, "true") for key, kind in kinds.items() if kind is bool}
+    switches |= {negated(key): (key, "false") for key in switches}
+
+    typed: dict[str, Any] = {}
+    for key, value in split(argv, switches, kinds):
+        if key in switches and value == FlagValues():
+            key, value = switches[key]
+        if key in ADDING:
+            more = listed(value) if isinstance(value, str) else value
+            typed[key] = FlagValues([*typed.get(key, []), *more])
+        else:
+            _overrule(typed, key, value)
+    for key in ("config", "data.path"):
+        files = typed.get(key)
+        if isinstance(files, FlagValues) and not (files and all(files)):  # as after an unset shell variable
+            raise InputError(f"{flag(key)} needs a file, and got nothing.")
+
+    given: dict[str, Any] = {}
+    for path in typed.pop("config", []):
+        for key, value in read_settings(user_path(path)).items():
+            _overrule(given, key, value)
+    for key, value in typed.items():
+        _overrule(given, key, _as_word_if_needed(key, value))
+    in_each_text(remember, given)
+    return given
+
+
+def _overrule(given: dict[str, Any], key: str, value: Any) -> None:
+    if key == PAIRS and key in given and value:  # each sets only its own keys; an empty one clears all
+        value = merged_pairs(given[key], value)
+    given[key] = value
+
+
+def _as_word_if_needed(key: str, value: Any) -> Any:
+    """A flag that reads ${VAR}, or that sets one of the user's own variables, counts as a key=value word."""
+    if not isinstance(value, FlagValues) or not value:
+        return value
+    if key.startswith("variables.") or VARIABLE.search(" ".join(value)):
+        return value[0] if len(value) == 1 else list(value)
+    return value
+
+
+def key_of(spelling: str) -> str:
+    return spelling if spelling.startswith("variables.") else spelling.replace("-", "_")
+
+
+def negated(key: str) -> str:
+    """data.shuffle becomes data.no_shuffle."""
+    return re.sub(r"(\w+)$", r"no_\1", key)
+
+
+# --- Flags and words -------------------------------------------------------------------------------
+
+
+def split(argv: Sequence[str], switches: Collection[str], keys: Collection[str]) -> list[tuple[str, str | FlagValues]]:
+    """In order: each word's key and text, and each flag's key and the values that follow it."""
+    items: list[tuple[str, str | FlagValues]] = []
+    for argument in argv:
+        check_encoding("An argument", argument)
+        last_key, last_values = items[-1] if items else ("", "")
+        word = WORD.fullmatch(argument)
+        if word and isinstance(last_values, FlagValues) and not word["dashes"]:
+            is_first_value = not last_values and last_key not in switches  # as in --notes lr=high
+            is_chat_option = last_key == PAIRS and _is_free_name(word["key"], keys)
+            if is_first_value or is_chat_option:
+                word = None
+
+        if word:
+            items.append((key_of(word["key"]), word["value"]))
+        elif FLAG.fullmatch(argument):
+            items.append(("help" if argument == "-h" else key_of(argument[2:]), FlagValues()))
+        elif isinstance(last_values, FlagValues):
+            last_values.append(argument)
+        else:
+            raise InputError(f"Unexpected argument {argument!r}. {_remedy(argument)}")
+    return items
+
+
+def _is_free_name(name: str, keys: Collection[str]) -> bool:
+    return "." not in name and key_of(name) not in (*keys, *ADDING)
+
+
+def _remedy(argument: str) -> str:
+    if suffix := re.search(r"\.[A-Za-z]\w*$", argument):
+        return f"A file needs a flag before it, such as {FLAG_BY_SUFFIX.get(suffix[0], '--data.path')}."
+    return "Write settings as --key value or key=value."
+
+
+# --- YAML files ------------------------------------------------------------------------------------
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    tree = read_yaml(path)
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold settings as `key: value` lines, such as `batch_size: 16`.")
+    settings = dict(_leaves(tree))
+    if isinstance(settings.get(PAIRS), dict):  # no setting's type says what these values are, so YAML's own does
+        pairs = dict(_leaves(read_yaml(path, typed=True)))[PAIRS]
+        settings[PAIRS] = [f"{name}={_as_text(value)}" for name, value in pairs.items()]
+    return settings
+
+
+def _leaves(branch: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in branch.items():
+        key = key_of(f"{prefix}{name}")
+        if isinstance(value, dict) and key != PAIRS and key.count(".") < MAX_DEPTH:
+            yield from _leaves(value, key + ".")
+        else:
+            yield key, value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
