@@ -8,6 +8,8 @@ from loratrain.plugins import Plugin, Run
 from loratrain.plugins.report._page import Shown, page
 from loratrain.prepare.storage import write_text
 
+LEAST_SECONDS = 60  # between two reports during training
+
 
 @dataclass
 class Report(Plugin):
@@ -16,13 +18,14 @@ class Report(Plugin):
     best_effort = True
 
     def __post_init__(self) -> None:
-        self.written: float | None = None
+        self.written: float | None = None  # by time.monotonic(); at first, when training began
 
     def on_start(self, run: Run) -> None:
-        run.result["data"], self.written = run.dataset.report, time.monotonic()
+        run.result["data"] = run.dataset.report
+        self.written = time.monotonic()
 
     def on_save(self, run: Run, path: Path) -> None:
-        if self.written and time.monotonic() - self.written >= 60:
+        if self.written and time.monotonic() - self.written >= LEAST_SECONDS:
             self.write(run, "running")
 
     def on_end(self, run: Run, status: str) -> None:
@@ -30,5 +33,6 @@ class Report(Plugin):
             self.write(run, status)
 
     def write(self, run: Run, status: str) -> None:
-        write_text(run.folder / "report.html", page([Shown.read(run.folder, run.summary(status))]))
+        shown = Shown.read(run.folder, run.summary(status))
+        write_text(run.folder / "report.html", page([shown]))
         self.written = time.monotonic()

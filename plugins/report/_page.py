@@ -1,156 +1,196 @@
-"""One or more runs as a page of HTML, with no script and nothing to fetch."""
+"""Reads run folders, and fills page.html with them: one file, with no script and nothing to fetch."""
 
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
+import jinja2
 import yaml
 
 from loratrain import InputError
 from loratrain.config import Config, dotted
 from loratrain.plugins._services import final_metrics
-from loratrain.plugins.report._chart import MOST_POINTS, Line, chart, number
+from loratrain.plugins.report._chart import FRAME, MOST_POINTS, Chart, Line, Point, chart, number
 from loratrain.prepare.aliases import BoundedLoader
 from loratrain.redaction import hidden, safe_settings
 
+# Read now, as the code is, so that an edit of the checkout does not reach a run that is under way.
+TEMPLATE = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
 COLOURS = ("#2a7ad2", "#e0701b", "#22996b", "#c8519b", "#8868d8", "#b39500", "#d84848", "#22a5bb", "#808890")
 TITLES = {"loss": "Loss", "lr": "Learning rate", "tokens_per_s": "Tokens per second", "grad_norm": "Gradient norm"}
-STYLE = """
-:root { color-scheme: light dark; --faint: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
-h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin-top: 2em } h3 { font-size: 1em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); gap: 1.5em }
-figure { margin: 0 } figcaption { font-weight: 600 } summary { cursor: pointer; margin: 1em 0 }
-svg text { font-size: 12px; fill: currentColor; opacity: .75 } .grid { stroke: var(--faint) }
-polyline { fill: none; stroke-width: 1.6; stroke-linejoin: round }
-.validation { stroke-dasharray: 6 4; stroke-width: 2 }
-.table { overflow-x: auto } table { border-collapse: collapse } .note { opacity: .75 }
-td, th { text-align: left; vertical-align: top; padding: .25em 1.5em .25em 0; border-bottom: 1px solid var(--faint) }
-td, pre { white-space: pre-wrap; overflow-wrap: anywhere } td:first-child { white-space: nowrap }
-"""
+NOT_CHARTED = ("tokens", "loss_scale")
+
+Rows = dict[str, list[str]]  # by name, a value for each run
 
 
 @dataclass
 class Shown:
+    """A run, as the report shows it."""
+
     name: str
     settings: dict[str, Any]  # by dotted key
     result: dict[str, Any]
-    curves: dict[str, list[tuple[float, float]]]
+    curves: dict[str, list[Point]]
 
     @classmethod
     def read(cls, folder: Path, result: dict[str, Any] | None = None) -> "Shown":
-        """From a run folder. One that is running, or was killed, has its result so far in its newest checkpoint."""
-        try:
-            settings = safe_settings(dotted(yaml.load((folder / "config.yaml").read_bytes(), BoundedLoader)))
-        except (OSError, yaml.YAMLError, AttributeError):
-            raise InputError(f"{folder} is no run folder: it has no readable config.yaml.") from None
-        curves: dict[str, list[tuple[float, float]]] = {}
-        path = folder / "metrics.jsonl"
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a kill may have cut it short
-                metrics = json.loads(line)
-                step = int(metrics.pop("step"))
-                for name, value in metrics.items():
-                    if isinstance(value, int | float) and math.isfinite(value) and abs(value) < 1e100:
-                        curves.setdefault(name, []).append((step, value))
-        for path in [folder / "result.json", *sorted(folder.glob("checkpoints/step-*/checkpoint.json"))[-1:]]:
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                result = result or (found := json.loads(path.read_bytes())).get("result", found)
+        settings = _read_settings(folder)
+        curves = _read_curves(folder / "metrics.jsonl")
         last_step = max((points[-1][0] for points in curves.values()), default=0)
-        name = hidden(folder.resolve().name)
-        result = {"status": "unfinished", "step": last_step} | (result or {})
+        result = {"status": "unfinished", "step": last_step} | (result or _read_result(folder))
         if not all(isinstance(result.get(key, 0), int) for key in ("step", "total_steps")):
             raise InputError(f"{folder / 'result.json'} is damaged: its steps are no numbers. Move it away.")
-        return cls(name, settings, result, curves)
+        return cls(hidden(folder.resolve().name), settings, result, curves)
 
     def facts(self) -> dict[str, Any]:
-        result, speeds = self.result, sorted(speed for _, speed in self.curves.get("tokens_per_s", []))
-        steps = f"{result['step']:,}" + (f" of {result['total_steps']:,}" if "total_steps" in result else "")
-        facts = {"status": result["status"], "steps": steps, "model": self.settings.get("model.name") or "from scratch"}
-        metrics = final_metrics(result | {"best": {}} if result.get("best") == result.get("last") else result)
-        facts |= {name: number(value) for name, value in metrics.items()}
-        facts |= {"tokens": number(sum(count for _, count in self.curves.get("tokens", [])))}
-        facts |= {"median tokens/s": number(round(speeds[len(speeds) // 2], 1))} if speeds else {}
+        """The table at the top of the page."""
+        result = self.result
+        steps = f"{result['step']:,}"
+        if "total_steps" in result:
+            steps += f" of {result['total_steps']:,}"
+        facts = {
+            "status": result["status"],
+            "steps": steps,
+            "model": self.settings.get("model.name") or "from scratch",
+        }
+
+        if result.get("best") == result.get("last"):  # not the same figures twice
+            result = result | {"best": {}}
+        for name, value in final_metrics(result).items():
+            facts[name] = number(value)
+
+        facts["tokens"] = number(sum(count for _, count in self.curves.get("tokens", [])))
+        speeds = [speed for _, speed in self.curves.get("tokens_per_s", [])]
+        if speeds:
+            facts["median tokens/s"] = number(round(median_high(speeds), 1))
+
         chosen = result.get("chosen", {}) | {"ranks": result.get("ranks")}
-        return facts | {name: chosen[name] for name in ("device", "precision", "ranks") if chosen.get(name)}
+        for name in ("device", "precision", "ranks"):
+            if chosen.get(name):
+                facts[name] = chosen[name]
+        return facts
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """`head` is HTML, and the rows are text."""
-    top = "".join(f"<th>{cell}</th>" for cell in head)
-    body = "".join("<tr>" + "".join(f"<td>{escape(str(cell))}</td>" for cell in row) + "</tr>" for row in rows)
-    return f'<div class="table"><table>{f"<tr>{top}</tr>" * bool(head)}{body}</table></div>'
+def _read_settings(folder: Path) -> dict[str, Any]:
+    try:
+        saved = yaml.load((folder / "config.yaml").read_bytes(), BoundedLoader)
+        settings: dict[str, Any] = safe_settings(dotted(saved))
+    except (OSError, yaml.YAMLError, AttributeError):
+        raise InputError(f"{folder} is no run folder: it has no readable config.yaml.") from None
+    return settings
 
 
-def side_by_side(head: Sequence[str], columns: Sequence[dict[str, Any]], only_differing: bool = False) -> str:
-    names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[name, *(as_text(column.get(name, "")) for column in columns)] for name in names]
-    return table(head, [row for row in rows if not only_differing or len(set(row[1:])) > 1])
+def _read_curves(path: Path) -> dict[str, list[Point]]:
+    if not path.exists():
+        return {}
+    curves: dict[str, list[Point]] = {}
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a kill may have cut it short
+            metrics = json.loads(line)
+            step = int(metrics.pop("step"))
+            for name, value in metrics.items():
+                if isinstance(value, int | float) and math.isfinite(value) and abs(value) < 1e100:
+                    curves.setdefault(name, []).append((step, value))
+    return curves
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def charts(runs: Sequence[Shown]) -> str:
-    found = (name.removeprefix("val_") for run in runs for name in run.curves if name not in ("tokens", "loss_scale"))
-    last_step = max((step for run in runs for points in run.curves.values() for step, _ in points), default=1)
-    drawn = []
-    for name in dict.fromkeys([*TITLES, *found]):
-        lines = [
-            Line(f"{run.name}: {prefix}{name}", colour(place), run.curves.get(prefix + name, []), bool(prefix))
-            for prefix in ("", "val_")
-            for place, run in enumerate(runs)
-        ]
-        drawn.append(chart(TITLES.get(name, name.replace("_", " ").capitalize()), lines, last_step))
-    note = "By step. Solid is training, and dashed is validation."
-    note += " Each point of a long curve is the mean of a stretch." * (last_step > MOST_POINTS)
-    return (
-        f'<p class="note">{note}</p><div class="charts">{"".join(drawn)}</div>'
-        if any(drawn)
-        else "<p>No steps yet.</p>"
-    )
-
-
-def colour(place: int) -> str:
-    return COLOURS[place] if place < len(COLOURS) else f"hsl({place * 137 % 360} 55% 50%)"
+def _read_result(folder: Path) -> dict[str, Any]:
+    """A run that is under way, or was killed, has its result so far in its newest checkpoint."""
+    newest_checkpoint = sorted(folder.glob("checkpoints/step-*/checkpoint.json"))[-1:]
+    for path in [folder / "result.json", *newest_checkpoint]:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            content = json.loads(path.read_bytes())
+            result: dict[str, Any] = content.get("result", content)
+            if result:
+                return result
+    return {}
 
 
 def page(runs: Sequence[Shown]) -> str:
-    several = len(runs) > 1
-    title = f"{len(runs)} runs" if several else escape(runs[0].name)
-    labels = [
-        f'<span style="color:{colour(place)}">&#9632;</span> {escape(run.name)}' for place, run in enumerate(runs)
+    columns = [
+        {
+            "name": run.name,
+            "colour": _colour(index),
+            "data": run.result.get("data"),
+            "samples": run.result.get("samples"),
+        }
+        for index, run in enumerate(runs)
     ]
-    head, settings = ["", *labels] * several, [run.settings for run in runs]
-    parts = [f"<h1>{title}</h1>", side_by_side(head, [run.facts() for run in runs]), "<h2>Curves</h2>", charts(runs)]
-    sections: dict[str, list[str]] = {"Data": [], "Samples": []}
-    for label, run in zip(labels, runs, strict=True):
-        heading = f"<h3>{label}</h3>" * several
-        if lines := run.result.get("data"):
-            sections["Data"].append(heading + "<pre>" + escape("\n".join(lines)) + "</pre>")
-        if samples := run.result.get("samples"):
-            rows = ([sample["step"], sample["prompt"], sample["answer"]] for sample in samples)
-            sections["Samples"].append(heading + table(["Step", "Prompt", "Answer"], rows))
-    parts += [f"<h2>{name}</h2>{''.join(content)}" for name, content in sections.items() if content]
-    if several:
-        parts += ["<h2>Settings that differ</h2>", side_by_side(head, settings, only_differing=True)]
+    all_settings = _side_by_side([run.settings for run in runs])
+    if len(runs) > 1:
+        title = f"{len(runs)} runs"
+        notable_settings = {key: values for key, values in all_settings.items() if len(set(values)) > 1}
     else:
-        defaults = dotted(Config().saved())
-        changed = {key: value for key, value in settings[0].items() if defaults.get(key, value) != value}
-        parts += ["<h2>Settings</h2>", side_by_side(head, [changed])]
-    parts.append(f"<details><summary>All settings</summary>{side_by_side(head, settings)}</details>")
-    text = (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>{title} - loratrain</title><style>{STYLE}</style></head><body>\n"
-        + "\n".join(parts)
-        + "\n</body></html>\n"
+        title = runs[0].name
+        notable_settings = _side_by_side([_without_defaults(runs[0].settings)])
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    last_step = _last_step(runs)
+    text = environment.from_string(TEMPLATE).render(
+        title=title,
+        columns=columns,
+        facts=_side_by_side([run.facts() for run in runs]),
+        charts=_charts(runs, last_step),
+        frame=FRAME,
+        is_thinned=last_step > MOST_POINTS,
+        notable_settings=notable_settings,
+        all_settings=all_settings,
     )
     return text.encode(errors="replace").decode()  # a file's name need not be UTF-8
+
+
+def _side_by_side(columns: Sequence[dict[str, Any]]) -> Rows:
+    names = dict.fromkeys(name for column in columns for name in column)
+    return {name: [_as_text(column.get(name, "")) for column in columns] for name in names}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults = dotted(Config().saved())
+    return {key: value for key, value in settings.items() if key in defaults and value != defaults[key]}
+
+
+def _last_step(runs: Sequence[Shown]) -> float:
+    curves = [points for run in runs for points in run.curves.values()]
+    return max((step for points in curves for step, _ in points), default=1)
+
+
+def _charts(runs: Sequence[Shown], last_step: float) -> list[Chart]:
+    """One for each metric, the usual ones first."""
+    logged = [name for run in runs for name in run.curves]
+    metrics = [*TITLES, *(name.removeprefix("val_") for name in logged if name not in NOT_CHARTED)]
+    charts = []
+    for metric in dict.fromkeys(metrics):
+        lines = _lines(runs, metric, is_validation=False) + _lines(runs, f"val_{metric}", is_validation=True)
+        if lines:
+            title = TITLES.get(metric, metric.replace("_", " ").capitalize())
+            charts.append(chart(title, lines, last_step))
+    return charts
+
+
+def _lines(runs: Sequence[Shown], metric: str, is_validation: bool) -> list[Line]:
+    return [
+        Line(f"{run.name}: {metric}", _colour(index), run.curves[metric], is_validation)
+        for index, run in enumerate(runs)
+        if run.curves.get(metric)
+    ]
+
+
+def _colour(index: int) -> str:
+    if index < len(COLOURS):
+        return COLOURS[index]
+    return f"hsl({index * 137 % 360} 55% 50%)"  # the golden angle keeps neighbours apart
