@@ -1,7 +1,7 @@
 """Keeps a closed, full or stalled stdout or stderr from ending a run, or holding it up.
 
 The descriptors themselves are pointed at a relay, so this holds for every writer: a plugin, a library in C, a child
-process. The relay is a process and not a thread, so that the last words before a crash still get out.
+process. The relay is a process and not a thread, so that what is written just before a crash gets out.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import tty
 from collections.abc import Iterator
 from pathlib import Path
 
-DRAIN_SECONDS = 2  # that the end waits for a relay. One that takes longer goes on by itself
+DRAIN_SECONDS = 2  # how long the end waits for a relay. One that takes longer goes on by itself
 
 
 @contextlib.contextmanager
@@ -46,6 +46,7 @@ def _open_missing_streams() -> None:
 
 @contextlib.contextmanager
 def _through_a_relay(descriptors: tuple[int, ...]) -> Iterator[None]:
+    """The descriptors must all lead to one file."""
     original = os.dup(descriptors[0])
     if os.isatty(original):  # writers must still see a terminal
         reader, writer = os.openpty()

@@ -1,4 +1,7 @@
-"""A process that copies its input to its output, and goes on reading whatever becomes of that; see _output.py."""
+"""A process that copies its input to its output, and goes on reading whatever becomes of that; see _output.py.
+
+It imports only the standard library, so that it starts at once and stays small.
+"""
 
 import contextlib
 import os
@@ -9,6 +12,7 @@ import termios
 import threading
 
 BACKLOG_BYTES = 2**24  # kept for a reader that has stalled; what comes on top is dropped
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)  # as in signals.py
 
 
 class Relay:
@@ -23,7 +27,7 @@ class Relay:
                 if self.received - self.sent < BACKLOG_BYTES:
                     self.received += len(chunk)
                     self.chunks.put(chunk)
-        self.chunks.put(b"")
+        self.chunks.put(b"")  # the end
 
     def send(self) -> None:
         while chunk := self.chunks.get():
@@ -37,11 +41,12 @@ class Relay:
 def write_all(chunk: bytes) -> None:
     while chunk:
         select.select([], [1], [])  # the output may be non-blocking
-        chunk = chunk[os.write(1, chunk) :]
+        written = os.write(1, chunk)
+        chunk = chunk[written:]
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # a scheduler may signal all of a job
+    for number in STOP_SIGNALS:  # a scheduler may signal every process of a job
         signal.signal(number, signal.SIG_IGN)
     relay = Relay()
     threading.Thread(target=relay.receive).start()

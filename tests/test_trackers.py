@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from loratrain import InputError
-from loratrain.plugins import _services
+from loratrain.plugins import _relay, _services
+from loratrain.plugins.signals import STOP_SIGNALS
 
 from helpers import MISHAP, ROOT, curve, launch, result, torchrun, train_here
 from services import everything_in, free_ports, wait_until, wandb_records
@@ -54,6 +55,48 @@ class Diary(Tracker):
 
     def close(self, status):
         self.write("close", status)
+"""
+# These two, like DIARY, import from where the first release had things.
+SHED = """
+import shutil
+from pathlib import Path
+from loratrain.plugins._shelf import MARKER
+from loratrain.plugins._store import Store
+
+class Shed(Store):
+    def connect(self, run_name):
+        self.root = Path("shed", run_name)
+        self.root.mkdir(parents=True, exist_ok=True)
+        return str(self.root)
+
+    def names(self):
+        return [path.name for path in self.root.iterdir()]
+
+    def put(self, name, folder, files):
+        (self.root / name).mkdir(exist_ok=True)
+        for file in files:
+            shutil.copy(folder / file, self.root / name / file)
+
+    def get(self, name, file, target):
+        shutil.copy(self.root / name / file, target)
+
+    def delete(self, name, file=None):
+        shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def published(self, name, folder):
+        assert (self.root / name / MARKER).exists()
+"""
+BELL = """
+from pathlib import Path
+from loratrain.plugins._notifier import Later, Notifier, post, webhook_url
+from loratrain.plugins._services import secret
+
+class Bell(Notifier):
+    def deliver(self, message):
+        if not Path("rung").exists():
+            Path("rung").touch()
+            raise Later("nobody is in")
+        Path("rung").write_text(message.event)
 """
 
 
@@ -115,6 +158,25 @@ def test_each_rank_has_its_own_loss_and_time(diary):
         assert low < metrics["train/loss"] < high
         assert 0 < metrics["rank_seconds/0"] < metrics["train/tokens"] / metrics["train/tokens_per_s"]
         assert 0 < metrics["rank_seconds/1"] != metrics["rank_seconds/0"]
+
+
+def test_a_tracker_outlives_a_signal_to_every_process_of_the_job(diary):
+    signalled = "        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):\n"
+    signalled += "            os.kill(os.getpid(), number)\n"
+    code = DIARY.replace("        self.failed = False\n", signalled)
+    Path("diary.py").write_text("import signal" + code)
+    train_here(*diary)
+    assert entries("close") == [["finished"]]
+    assert _relay.STOP_SIGNALS == STOP_SIGNALS, "the relay can't import the list"
+
+
+def test_a_tracker_a_store_and_a_notifier_written_for_the_first_release_still_work(diary):
+    Path("shed.py").write_text(SHED)
+    Path("bell.py").write_text(BELL)
+    train_here(*diary, "--plugins", "./shed.py", "./bell.py")
+    assert entries("close") == [["finished"]]
+    assert Path("shed/run/v1/adapter_model.safetensors").exists()
+    assert Path("rung").read_text() == "success"
 
 
 def test_a_missing_client_is_named_before_training(tiny, monkeypatch):

@@ -22,8 +22,15 @@ from loratrain.prepare.retries import retry_after
 from loratrain.prepare.storage import as_json
 from loratrain.redaction import in_each_text
 
-EVENTS = {"finished": "success", "approved": "success", "rejected": "failure", "failed": "failure"}
-EVENTS |= {"early_stopped": "early_stop", "preempted": "preemption"}
+EVENTS = {  # by the status with which a run ends
+    "finished": "success",
+    "approved": "success",
+    "rejected": "failure",
+    "failed": "failure",
+    "early_stopped": "early_stop",
+    "preempted": "preemption",
+}
+LONGEST_ERROR = 1000  # characters
 
 
 @dataclass
@@ -75,28 +82,26 @@ class Notifier(Plugin):
         self.check()
 
     def on_plan(self, run: Run) -> None:
-        self.planned, self.provider = True, run.state.get(f"{self.plugin} provider")
+        self.planned = True
+        self.provider = run.state.get(f"{self.plugin} provider")  # where it ran before this start, if it did
         run.state[f"{self.plugin} provider"] = os.environ.get("LORATRAIN_PROVIDER") or "local"
 
     def on_start(self, run: Run) -> None:
-        if self.provider not in (None, now := run.state[f"{self.plugin} provider"]):
-            self.tell(
-                run, "provider_change", f"moved from {self.provider} to {now}", {"from": self.provider, "to": now}
-            )
+        before = self.provider
+        now = run.state[f"{self.plugin} provider"]
+        if before is not None and before != now:
+            self.tell(run, "provider_change", f"moved from {before} to {now}", {"from": before, "to": now})
 
     def on_end(self, run: Run, status: str) -> None:
         error = sys.exception()  # this hook is called on the error's way out
         try:
-            self.check()  # a plugin before this one may have refused the start
+            self.check()  # a plugin before this one may have refused the start, so that on_setup was not called
         except InputError:
             return
         if self.planned or status in ("failed", "preempted"):  # else the run had ended before, and was told of then
             facts: dict[str, Any] = {"status": status, "metrics": final_metrics(run.result)}
             if status == "failed" and error:
-                facts["error"] = redacted(str(error))[:1000] if isinstance(error, RunError) else cause(error)
-                with contextlib.suppress(RuntimeError):  # this rank may only have seen another one leave
-                    if not isinstance(error, RunError) and run.store.check(["error"]):
-                        facts["error"] = redacted(run.store.get("error").decode().partition(" ")[2])[:1000]
+                facts["error"] = _why_it_failed(run, error)
             self.tell(run, EVENTS[status], status.replace("_", " "), facts)
         self.wait_for_delivery()
 
@@ -108,37 +113,63 @@ class Notifier(Plugin):
                 warn(f"the {self.plugin} notification got no answer in {self.wait_seconds:g} seconds.")
 
     def tell(self, run: Run, event: str, what: str, facts: dict[str, Any]) -> None:
-        name, total = run.folder.resolve().name, getattr(run, "total_steps", None)
-        moment = f"Step {run.step:,} of {total:,}" if total else "Before training"
+        name = run.folder.resolve().name
+        total_steps = getattr(run, "total_steps", None)
+        moment = f"Step {run.step:,} of {total_steps:,}" if total_steps else "Before training"
         lines = [f"{moment}, on {socket.gethostname()}, in {run.folder}."]
         lines += [f"{metric}: {value:.6g}" for metric, value in facts.get("metrics", {}).items()]
-        lines += [facts["error"]] if "error" in facts else []
-        facts = as_json({"run": name, "step": run.step, "total_steps": total} | facts)
+        if "error" in facts:
+            lines.append(facts["error"])
+        facts = as_json({"run": name, "step": run.step, "total_steps": total_steps} | facts)
         self.notify(Message(event, f"loratrain: {name} {what}", "\n".join(lines), facts))
 
     def notify(self, message: Message) -> None:
-        """In the background, after any earlier message."""
-        if getattr(self, message.event):
-            message.title = " ".join(printable(redacted(message.title)).split())
-            message.text = printable(redacted(message.text))
-            message.facts = in_each_text(redacted, message.facts)
-            self.sending.append(threading.Thread(target=self.persist, args=[message, self.sending[-1:]], daemon=True))
-            self.sending[-1].start()
+        """Delivers it in the background, after any earlier message, unless its event is switched off."""
+        if not getattr(self, message.event):
+            return
+        message.title = " ".join(printable(redacted(message.title)).split())
+        message.text = printable(redacted(message.text))
+        message.facts = in_each_text(redacted, message.facts)
+        thread = threading.Thread(target=self.persist, args=[message, self.sending[-1:]], daemon=True)
+        self.sending.append(thread)
+        thread.start()
 
     def persist(self, message: Message, earlier: list[threading.Thread]) -> None:
-        deadline, pause = time.monotonic() + self.wait_seconds, 1.0
+        """Delivers it, with retries for up to wait_seconds."""
+        deadline = time.monotonic() + self.wait_seconds
         for thread in earlier:
             thread.join()
+        backoff = 1.0
         while True:
             try:
-                return self.deliver(message)
+                self.deliver(message)
+                return
+            except Later as error:
+                pause = max(backoff, error.seconds)
+                if time.monotonic() + pause > deadline:
+                    why = str(error)
+                    break
             except Exception as error:
-                seconds = max(pause, getattr(error, "seconds", 0))
-                if not isinstance(error, Later) or time.monotonic() + seconds > deadline:
-                    why = str(error) if isinstance(error, Later) else cause(error)
-                    return warn(f"the {self.plugin} notification was not sent: {why}.")
-            time.sleep(seconds)
-            pause *= 2
+                why = cause(error)
+                break
+            time.sleep(pause)
+            backoff *= 2
+        warn(f"the {self.plugin} notification was not sent: {why}.")
+
+
+def describe_error(error: BaseException) -> str:
+    """For a message: ours as they are, and others as one line with their type."""
+    return redacted(str(error))[:LONGEST_ERROR] if isinstance(error, RunError) else cause(error)
+
+
+def _why_it_failed(run: Run, error: BaseException) -> str:
+    """This rank may only have seen another one leave, whose error is then in the ranks' store."""
+    if not isinstance(error, RunError):
+        with contextlib.suppress(RuntimeError):
+            if run.store.check(["error"]):
+                _exit_status, _, message = run.store.get("error").decode().partition(" ")
+                return redacted(message)[:LONGEST_ERROR]
+    return describe_error(error)
 
 
 def webhook_url(name: str) -> str:
@@ -161,17 +192,23 @@ def post(url: str, content: dict[str, Any], headers: dict[str, str] | None = Non
         urllib.request.build_opener(NoRedirects).open(request, timeout=10).close()
     except urllib.error.HTTPError as error:
         with error:
-            why = f"the server answered {error.code}"
-            if error.code == 429 or error.code >= 500:
-                seconds = asked_pause(error.headers.get("Retry-After", ""), error.read(4096))
-                raise Later(why + f", and asks for {seconds:.0f} seconds' pause" * bool(seconds), seconds) from None
-        raise InputError(f"{why}. Check the webhook's URL") from None
+            raise _refusal(error) from None
     except OSError as error:
         raise Later(cause(error)) from None
 
 
+def _refusal(error: urllib.error.HTTPError) -> Exception:
+    why = f"the server answered {error.code}"
+    if error.code != 429 and error.code < 500:
+        return InputError(f"{why}. Check the webhook's URL")
+    seconds = asked_pause(error.headers.get("Retry-After", ""), error.read(4096))
+    if seconds:
+        why += f", and asks for {seconds:.0f} seconds' pause"
+    return Later(why, seconds)
+
+
 def asked_pause(header: str, body: bytes) -> float:
-    """Discord's body is more exact than its Retry-After."""
+    """In seconds. Discord's body is more exact than its Retry-After."""
     seconds = [retry_after({"Retry-After": header})]
     with contextlib.suppress(ValueError, KeyError, TypeError):
         seconds.append(float(json.loads(body)["retry_after"]))

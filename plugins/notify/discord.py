@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from loratrain.plugins.notify._notifier import Message, Notifier, post, webhook_url
 
 MOST_CHARACTERS = 2000
+CODE_BLOCK = "```\n{}\n```"
 
 
 @dataclass
@@ -13,9 +14,15 @@ class Discord(Notifier):
 
     def check(self) -> None:
         url = webhook_url("DISCORD_WEBHOOK_URL")
-        self.url = f"{url}{'&' if '?' in url else '?'}wait=true"  # or it answers before it has kept the message
+        separator = "&" if "?" in url else "?"
+        self.url = f"{url}{separator}wait=true"  # or it answers before it has kept the message
 
     def deliver(self, message: Message) -> None:
-        text = f"{message.title}\n{message.text}".replace("`", "'")  # in a code block, which it must not close
-        text = text.encode("utf-16-le", "replace")[: 2 * (MOST_CHARACTERS - 8)].decode("utf-16-le", "ignore")
-        post(self.url, {"content": f"```\n{text}\n```", "allowed_mentions": {"parse": []}})
+        text = f"{message.title}\n{message.text}".replace("`", "'")  # it must not close the code block
+        text = _shortened(text, MOST_CHARACTERS - len(CODE_BLOCK.format("")))
+        post(self.url, {"content": CODE_BLOCK.format(text), "allowed_mentions": {"parse": []}})
+
+
+def _shortened(text: str, length: int) -> str:
+    """By UTF-16 code units, of which an emoji takes two."""
+    return text.encode("utf-16-le", "replace")[: 2 * length].decode("utf-16-le", "ignore")

@@ -1,6 +1,5 @@
 """Sends an email on how the run ended."""
 
-import functools
 import os
 import re
 import smtplib
@@ -33,11 +32,13 @@ class Email(Notifier):
     """Certificates to trust in place of the system's, for a server of your own."""
 
     def check(self) -> None:
-        self.server, self.user = self.host or os.environ.get("SMTP_HOST", ""), os.environ.get("SMTP_USER", "")
+        self.server = self.host or os.environ.get("SMTP_HOST", "")
+        self.user = os.environ.get("SMTP_USER", "")
         if not self.to or not self.server:
             raise InputError("The email plugin needs --email.to ADDRESS and --email.host SERVER.")
-        self.password = self.user and secret("SMTP_PASSWORD", "SMTP_USER's password")
-        self.origin = self.sender or (self.user if "@" in self.user else self.to[0])
+        self.password = secret("SMTP_PASSWORD", "SMTP_USER's password") if self.user else ""
+        default_sender = self.user if "@" in self.user else self.to[0]
+        self.origin = self.sender or default_sender
         for address in (*self.to, self.origin):
             if not re.fullmatch(r"[\w.%+'=-]+@[\w.-]+", address):
                 raise InputError(
@@ -49,21 +50,35 @@ class Email(Notifier):
             raise InputError(f"--email.ca-file {self.ca_file} has no certificates: {error.strerror}.") from None
 
     def deliver(self, message: Message) -> None:
-        mail = EmailMessage()
-        mail["Subject"] = message.title.replace("=?", "= ?")  # or it would be decoded, line breaks and all
-        mail["From"], mail["To"], mail["Date"] = self.origin, ", ".join(self.to), formatdate(localtime=True)
-        mail["Message-ID"] = make_msgid(domain=self.origin.rpartition("@")[2])
-        mail.set_content(message.text, cte="quoted-printable")
-        implicit = self.tls == "implicit" or (self.tls == "auto" and self.port == 465)
-        connect = functools.partial(smtplib.SMTP_SSL, context=self.context) if implicit else smtplib.SMTP
         try:
-            with connect(self.server, self.port, timeout=10) as server:
-                if not implicit:
-                    server.starttls(context=self.context)
-                if self.user:
-                    server.login(self.user, self.password)
-                server.send_message(mail, self.origin, self.to)
+            self._send(self._compose(message))
         except (smtplib.SMTPServerDisconnected, ConnectionError, TimeoutError) as error:
             raise Later(cause(error)) from None
         except smtplib.SMTPResponseException as error:
-            raise Later(cause(error)) if 400 <= error.smtp_code < 500 else error from None
+            if 400 <= error.smtp_code < 500:  # SMTP's temporary failures
+                raise Later(cause(error)) from None
+            raise
+
+    def _compose(self, message: Message) -> EmailMessage:
+        mail = EmailMessage()
+        mail["Subject"] = message.title.replace("=?", "= ?")  # or it would be decoded, line breaks and all
+        mail["From"] = self.origin
+        mail["To"] = ", ".join(self.to)
+        mail["Date"] = formatdate(localtime=True)
+        mail["Message-ID"] = make_msgid(domain=self.origin.rpartition("@")[2])
+        mail.set_content(message.text, cte="quoted-printable")
+        return mail
+
+    def _send(self, mail: EmailMessage) -> None:
+        is_implicit = self.tls == "implicit" or (self.tls == "auto" and self.port == 465)
+        server: smtplib.SMTP
+        if is_implicit:
+            server = smtplib.SMTP_SSL(self.server, self.port, timeout=10, context=self.context)
+        else:
+            server = smtplib.SMTP(self.server, self.port, timeout=10)
+        with server:
+            if not is_implicit:
+                server.starttls(context=self.context)
+            if self.user:
+                server.login(self.user, self.password)
+            server.send_message(mail, self.origin, self.to)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from loratrain.plugins.notify._notifier import Message, Notifier, post, webhook_url
 
+MOST_CHARACTERS = 3000
+
 
 @dataclass
 class Slack(Notifier):
@@ -14,5 +16,6 @@ class Slack(Notifier):
         self.url = webhook_url("SLACK_WEBHOOK_URL")
 
     def deliver(self, message: Message) -> None:
-        text = html.escape(f"{message.title}\n{message.text}"[:3000], quote=False)  # which disarms <!channel>
+        text = f"{message.title}\n{message.text}"[:MOST_CHARACTERS]
+        text = html.escape(text, quote=False)  # so that <!channel> mentions nobody
         post(self.url, {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False})

@@ -12,7 +12,8 @@ class Webhook(Notifier):
     """Needs LORATRAIN_WEBHOOK_URL. LORATRAIN_WEBHOOK_TOKEN, if set, is sent as a bearer token."""
 
     def check(self) -> None:
-        self.url, token = webhook_url("LORATRAIN_WEBHOOK_URL"), os.environ.get("LORATRAIN_WEBHOOK_TOKEN", "").strip()
+        self.url = webhook_url("LORATRAIN_WEBHOOK_URL")
+        token = os.environ.get("LORATRAIN_WEBHOOK_TOKEN", "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InputError("LORATRAIN_WEBHOOK_TOKEN must be one line of ASCII, as a header is.")
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}

@@ -10,12 +10,13 @@ from typing import Any
 from loratrain import InputError
 from loratrain.prepare.storage import sha256
 
-CLAIM, MARKER = "loratrain-claim.json", "loratrain-manifest.json"  # an item's first file, and its last
+CLAIM = "loratrain-claim.json"  # an item's first file: which run is writing it
+MARKER = "loratrain-manifest.json"  # its last, with the checksum of each of the others
 FORMAT_VERSION = 1
 
 
 class Damaged(Exception):
-    pass
+    """A stored file is missing, or is not what was sent."""
 
 
 class Shelf:
@@ -46,16 +47,18 @@ class Shelf:
     def holds(self, name: str, folder: Path, file: str, checksum: str) -> bool:
         """Whether the stored file is the folder's. Reads it back, unless the store can tell in a cheaper way."""
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            self.get(name, file, copy := Path(scratch, "copy"))
+            copy = Path(scratch, "copy")
+            self.get(name, file, copy)
             return sha256(copy) == checksum
 
     def marker(self, name: str, file: str = MARKER) -> dict[str, Any]:
-        """Empty unless the item is whole."""
+        """The content of the item's marker, or of its claim. The marker is empty unless the item is whole."""
         with tempfile.TemporaryDirectory() as scratch:
+            copy = Path(scratch, file)
             with contextlib.suppress(FileNotFoundError):
-                self.get(name, file, Path(scratch, file))
+                self.get(name, file, copy)
             try:
-                marker = json.loads(Path(scratch, file).read_bytes())
+                marker = json.loads(copy.read_bytes())
             except (FileNotFoundError, ValueError):
                 return {}
         if not isinstance(marker, dict) or marker.get("name") != name:
@@ -66,7 +69,9 @@ class Shelf:
 
     def is_free(self, name: str, run: str) -> bool:
         """Unused, or left unfinished by this run."""
-        return name not in self.names() or (not self.marker(name) and self.marker(name, CLAIM).get("run") == run)
+        if name not in self.names():
+            return True
+        return not self.marker(name) and self.marker(name, CLAIM).get("run") == run
 
     def upload(self, name: str, folder: Path, run: str, **details: Any) -> None:
         """The marker goes last, once every file is verified. What another wrote, or is whole, is never changed."""
@@ -76,13 +81,14 @@ class Shelf:
             (folder / own).unlink(missing_ok=True)
         files = {path.relative_to(folder).as_posix(): sha256(path) for path in folder.rglob("*") if path.is_file()}
         claim = {"format_version": FORMAT_VERSION, "name": name, "run": run}
-        self.delete(name)
+        self.delete(name)  # what an earlier try left
         self.put_json(name, folder / CLAIM, claim)
         self.put(name, folder, sorted(files))
         for file, checksum in files.items():
             if not self.holds(name, folder, file, checksum):
                 raise Damaged(f"{name}/{file} arrived altered")
-        self.put_json(name, folder / MARKER, marker := claim | details | {"files": files})
+        marker = claim | details | {"files": files}
+        self.put_json(name, folder / MARKER, marker)
         if self.marker(name) != marker:
             raise Damaged(f"{name}/{MARKER} arrived altered")
 
@@ -91,14 +97,20 @@ class Shelf:
         self.put(name, path.parent, [path.name])
 
     def download(self, marker: dict[str, Any], folder: Path) -> None:
+        """Every file that the marker lists, verified."""
         for file, checksum in marker["files"].items():
-            with contextlib.suppress(FileNotFoundError):
-                if (folder / file).resolve().is_relative_to(folder.resolve()):
-                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                    self.get(marker["name"], file, folder / file)
-                    if sha256(folder / file) == checksum:
-                        continue
-            raise Damaged(f"{marker['name']}/{file} is missing or altered")
+            target = folder / file
+            is_inside = target.resolve().is_relative_to(folder.resolve())  # the marker's paths are not to be trusted
+            if not is_inside or not self._get_verified(marker["name"], file, target, checksum):
+                raise Damaged(f"{marker['name']}/{file} is missing or altered")
+
+    def _get_verified(self, name: str, file: str, target: Path, checksum: str) -> bool:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self.get(name, file, target)
+            return sha256(target) == checksum
+        except FileNotFoundError:
+            return False
 
     def discard(self, name: str) -> None:
         self.delete(name, MARKER)  # first, so that half of it never counts

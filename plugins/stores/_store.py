@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import inspect
 import re
 import shutil
@@ -27,6 +26,7 @@ from loratrain.prepare.retries import asked_pause
 from loratrain.prepare.storage import key, sha256, write_json
 from loratrain.redaction import hidden
 
+# A version's name, which must not look like any other item of a store.
 VERSION = re.compile(r"(?!checkpoint-|probe-|main$|.*-merged$)[A-Za-z0-9]+([._-][A-Za-z0-9]+)*")
 PAUSE_AT_A_STOP = 60  # the most seconds that a run which is stopping early waits, where the store asks for a pause
 
@@ -47,26 +47,30 @@ class Store(Plugin, Shelf):
     def __post_init__(self) -> None:
         self.plugin = Path(inspect.getfile(type(self))).stem
         self.uploads: _uploads.Uploads | None = None
-        self.place, self.id, self.has_published = "", "", False
+        self.place = ""  # for messages; empty until it is connected
+        self.id = ""  # the first digits of the run's
+        self.has_published = False
 
     def published(self, name: str, folder: Path) -> None:
-        """A version has become whole."""
+        """Called when a version has become whole. A subclass may act on it."""
 
     def on_setup(self, run: Run) -> None:
-        from loratrain.plugins.stores._fetch import fetch
+        from loratrain.plugins.stores._fetch import fetch  # which imports torch
 
         if self.version and not VERSION.fullmatch(self.version):
             raise InputError(f"{self.flag('version')} {self.version} is no usable name. Give one like v1.2.0.")
         name = self.run_name or run.folder.resolve().name
         with self.refusing():
-            place = self.patiently(lambda: self.connect(name))
+            place = self.with_asked_pauses(lambda: self.connect(name))
             self.probe()
             if self.keep:
-                self.patiently(lambda: fetch(self, run, place, name))
-        self.place, self.outbox = place, run.folder / f".{self.plugin}-uploads"
+                self.with_asked_pauses(lambda: fetch(self, run, place, name))
+        self.place = place
+        self.outbox = run.folder / f".{self.plugin}-uploads"
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
+        """Turns a client's error into one message."""
         try:
             yield
         except RunError:
@@ -77,21 +81,22 @@ class Store(Plugin, Shelf):
             ) from None
 
     def probe(self) -> None:
-        """Credentials that can only read would otherwise be found out at the first save."""
+        """Writes and deletes a file. Credentials that can only read would otherwise be found out at the first save."""
         name = f"probe-{uuid.uuid4().hex[:8]}"
         with tempfile.TemporaryDirectory() as scratch:
             content = {"purpose": "loratrain checks that it can write here"}
-            self.patiently(lambda: self.put_json(name, Path(scratch, "probe.json"), content))
-        self.patiently(lambda: self.delete(name))
+            self.with_asked_pauses(lambda: self.put_json(name, Path(scratch, "probe.json"), content))
+        self.with_asked_pauses(lambda: self.delete(name))
 
-    def patiently(self, action: Callable[[], Result]) -> Result:
+    def with_asked_pauses(self, action: Callable[[], Result]) -> Result:
         """Waits out the pauses that the store asks for, up to wait_minutes in all. Any other error is raised."""
         deadline = time.monotonic() + 60 * self.wait_minutes
         while True:
             try:
                 return action()
             except Exception as error:
-                if not (seconds := asked_pause(error)):
+                seconds = asked_pause(error)
+                if not seconds:
                     raise
                 asks = f"{self.plugin} store asks for a pause of {seconds:,.0f} seconds"
                 if time.monotonic() + seconds > deadline:
@@ -102,19 +107,26 @@ class Store(Plugin, Shelf):
 
     def on_plan(self, run: Run) -> None:
         self.id = run_id(run)[:8]
-        if run.rank:
+        if run.rank != 0:
             run.cleanup.callback(self.wait_for_rank_0, run)
-        elif (name := self.version or "") and not self.persist("ask", lambda: self.is_free(name, self.id)):
-            marker = self.persist("ask", lambda: self.marker(name))
-            if (marker.get("run"), marker.get("total_steps")) != (self.id, run.total_steps):
-                raise self.taken(name)
+        elif self.version:
+            self._refuse_if_taken(self.version, run.total_steps)
+
+    def _refuse_if_taken(self, version: str, total_steps: int) -> None:
+        """Unless it is this very run's result."""
+        if self.persist("ask", lambda: self.is_free(version, self.id)):
+            return
+        marker = self.persist("ask", lambda: self.marker(version))
+        if marker.get("run") != self.id or marker.get("total_steps") != total_steps:
+            raise self.taken(version)
 
     def on_start(self, run: Run) -> None:
         from loratrain.checkpoint.format import path_of
 
         shutil.rmtree(self.outbox, ignore_errors=True)
         self.uploads = _uploads.Uploads(self, self.place, self.id, self.keep, self.outbox, self.run_name)
-        if (resumed := path_of(run.folder, run.step)).is_dir():
+        resumed = path_of(run.folder, run.step)
+        if resumed.is_dir():
             self.on_save(run, resumed)  # its upload may have been cut short
 
     def on_save(self, run: Run, path: Path) -> None:
@@ -123,17 +135,17 @@ class Store(Plugin, Shelf):
 
     def on_export(self, run: Run, path: Path) -> None:
         """Here, so that a model that can't be stored fails the run, and the same command tries again."""
-        if self.uploads and not self.uploads.finish(len(_uploads.PAUSES), 60 * self.wait_minutes):
+        if self.uploads and not self.uploads.finish(tries=len(_uploads.PAUSES), seconds=60 * self.wait_minutes):
             raise RunError(f"Training is done, but {self.uploads.problem} The same command tries again.")
-        if (status := run.wants_stop or "finished") in SUCCESSES and self.final:
+        status = run.wants_stop or "finished"
+        if status in SUCCESSES and self.final:
             self.publish(run, status)
 
     def on_end(self, run: Run, status: str) -> None:
         try:
-            uploads = self.uploads
-            if uploads and not uploads.given_up and not uploads.finish(2, 60 * self.wait_minutes, PAUSE_AT_A_STOP):
-                warn(f"{uploads.problem} It is in the run folder, and goes up at the next start.")
-            if self.place and self.final and status in SUCCESSES and not self.has_published:  # it had ended without one
+            self._finish_uploads()
+            # A run that had ended before this start exports nothing, and may not be stored yet.
+            if self.place and self.final and status in SUCCESSES and not self.has_published:
                 self.publish(run, status)
         finally:
             if self.id and self.place:
@@ -141,32 +153,55 @@ class Store(Plugin, Shelf):
             with contextlib.suppress(RuntimeError):
                 run.store.set(f"{self.plugin} is done", "")
 
+    def _finish_uploads(self) -> None:
+        if not self.uploads or self.uploads.given_up:
+            return
+        if not self.uploads.finish(tries=2, seconds=60 * self.wait_minutes, longest_pause=PAUSE_AT_A_STOP):
+            warn(f"{self.uploads.problem} It is in the run folder, and goes up at the next start.")
+
     def wait_for_rank_0(self, run: Run) -> None:
-        """Once a rank has left as preempted, torchrun gives the others 30 seconds."""
+        """Once a rank has left as preempted, torchrun gives the others 30 seconds, which may not do for an upload."""
         if run.wants_stop == "preempted" and not sys.exception():
             with contextlib.suppress(RuntimeError):
                 run.store.wait([f"{self.plugin} is done"], datetime.timedelta(minutes=self.wait_minutes, seconds=1))
 
     def publish(self, run: Run, status: str) -> None:
-        """The result, with its curves and its report."""
+        """Stores the run's adapter/ or model/ as a version. If it has both, model/ becomes VERSION-merged."""
         from loratrain.plugins.stores._fetch import newest_here
 
-        self.has_published, self.id, name = True, self.id or newest_here(run)[1] or uuid.uuid4().hex[:8], ""
+        self.has_published = True
+        if not self.id:  # the run had ended before this start, so on_plan was not called
+            _, saved_id = newest_here(run)
+            self.id = saved_id or uuid.uuid4().hex[:8]
         result = run.summary(status)
-        for path in filter(Path.is_dir, (run.folder / "adapter", run.folder / "model")):
-            folder = _uploads.snapshot(path, [run.folder / "metrics.jsonl", run.folder / "config.yaml"], self.outbox)
-            write_json(folder / "result.json", result)
-            (folder / "report.html").write_text(page([Shown.read(run.folder, result)]), encoding="utf-8")
-            details: dict[str, Any] = {"weights": key(*map(sha256, sorted(folder.glob("*.safetensors"))))}
-            details |= {"is_adapter": path.name == "adapter", "step": run.step, "total_steps": result["total_steps"]}
-            wanted = f"{name}-merged" if name else self.version
-            name = self.persist("publish the model in", functools.partial(self.add_version, wanted, folder, details))
-            run.result.setdefault("stored", {}).setdefault(self.plugin, {"place": hidden(self.place)})[path.name] = name
-            run.log(f"The {path.name} is {name} in {self.place}.")
+        wanted_name = self.version
+        for kind in ("adapter", "model"):
+            if not (run.folder / kind).is_dir():
+                continue
+            name = self._publish_export(run, kind, wanted_name, result)
+            stored = run.result.setdefault("stored", {}).setdefault(self.plugin, {"place": hidden(self.place)})
+            stored[kind] = name
+            run.log(f"The {kind} is {name} in {self.place}.")
+            wanted_name = f"{name}-merged"
+
+    def _publish_export(self, run: Run, kind: str, name: str | None, result: dict[str, Any]) -> str:
+        """With the run's curves, settings, result and report. Returns the version's name."""
+        beside = [run.folder / "metrics.jsonl", run.folder / "config.yaml"]
+        folder = _uploads.snapshot(run.folder / kind, beside, self.outbox)
+        write_json(folder / "result.json", result)
+        (folder / "report.html").write_text(page([Shown.read(run.folder, result)]), encoding="utf-8")
+        checksums = [sha256(path) for path in sorted(folder.glob("*.safetensors"))]
+        details = {
+            "weights": key(*checksums),
+            "is_adapter": kind == "adapter",
+            "step": run.step,
+            "total_steps": result["total_steps"],
+        }
+        return self.persist("publish the model in", lambda: self.add_version(name, folder, details))
 
     def automatic_version(self, weights: str) -> str:
-        """Weights that are there already get no second version."""
-        numbers = sorted(int(name[1:]) for name in self.names() if re.fullmatch(r"v[1-9]\d*", name))
+        """The next of v1, v2, ... Weights that are there already get no second version."""
+        numbers = sorted(int(name.removeprefix("v")) for name in self.names() if re.fullmatch(r"v[1-9]\d*", name))
         for number in reversed(numbers):
             if self.marker(f"v{number}").get("weights") == weights:
                 return f"v{number}"
@@ -175,19 +210,22 @@ class Store(Plugin, Shelf):
 
     def add_version(self, name: str | None, folder: Path, details: dict[str, Any]) -> str:
         name = name or self.automatic_version(details["weights"])
-        if is_new := self.is_free(name, self.id):
+        is_new = self.is_free(name, self.id)
+        if is_new:
             self.upload(name, folder, self.id, **details)
         elif self.marker(name).get("weights") != details["weights"]:
             raise self.taken(name)
-        if is_new or self.uploads:  # a run that had ended leaves a later one's version in front
+        # A run that had ended before this start must not put its old version in front of a later one.
+        if is_new or self.uploads:
             self.published(name, folder)
         return name
 
     def persist(self, purpose: str, action: Callable[[], Result]) -> Result:
+        """The action's result, with retries. `purpose` is for the message: "Could not {purpose} {place}"."""
         late = RunError(f"{self.place} is too slow. Raise {self.flag('wait_minutes')}, and run the same command again.")
         for pause in (*_uploads.PAUSES, 0):
             try:
-                return self.patiently(lambda: within(60 * self.wait_minutes, action, late))
+                return self.with_asked_pauses(lambda: within(60 * self.wait_minutes, action, late))
             except RunError:
                 raise
             except Exception as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from loratrain import InputError
 from loratrain.plugins.stores._store import Store
 
-NOT_FOUND = (3, 4)  # rclone's exit statuses for a folder and a file
+NOT_FOUND = (3, 4)  # rclone's exit statuses for a missing folder and a missing file
 
 
 @dataclass
@@ -23,11 +23,12 @@ class Drive(Store):
 
     def connect(self, run_name: str) -> str:
         # A name only: rclone's longer forms hold credentials, and flags are saved.
-        if not (path := re.fullmatch(r"(\w[\w.+@ -]*):(?:/?My ?Drive(?:/|$))?(.*)", self.path)):
+        match = re.fullmatch(r"(?P<remote>\w[\w.+@ -]*):(?:/?My ?Drive(?:/|$))?(?P<folder>.*)", self.path)
+        if not match:
             raise InputError(f"{self.flag('path')} must be given as REMOTE:FOLDER, with a remote from `rclone config`.")
         if not shutil.which("rclone"):
             raise InputError("The drive plugin needs the rclone program. Install it, and run `rclone config`.")
-        self.root = f"{path[1]}:{Path(path[2], run_name)}"
+        self.root = f"{match['remote']}:{Path(match['folder'], run_name)}"
         self.rclone("mkdir", self.root)
         return self.root
 
@@ -37,24 +38,28 @@ class Drive(Store):
         return []
 
     def put(self, name: str, folder: Path, files: list[str]) -> None:
-        listed = "\n".join(files)
-        self.rclone(
-            "copy", "--checksum", "--files-from-raw=-", str(folder.resolve()), f"{self.root}/{name}", text=listed
-        )
+        source = str(folder.resolve())
+        self.rclone("copy", "--checksum", "--files-from-raw=-", source, f"{self.root}/{name}", text="\n".join(files))
 
     def get(self, name: str, file: str, target: Path) -> None:
         self.rclone("copyto", "--retries=1", f"{self.root}/{name}/{file}", str(target.resolve()))
-        target.stat()  # some remotes take a missing file for an empty folder
+        target.stat()  # raises FileNotFoundError: some remotes take a missing file for an empty folder
 
     def holds(self, name: str, folder: Path, file: str, checksum: str) -> bool:
         found = json.loads(self.rclone("lsjson", "--hash", "--hash-type=sha256", f"{self.root}/{name}/{file}"))
-        known = found and found[0].get("Hashes", {}).get("sha256")
-        return bool(known == checksum) if known else super().holds(name, folder, file, checksum)
+        stored_checksum = found[0].get("Hashes", {}).get("sha256") if found else None
+        if stored_checksum:
+            return bool(stored_checksum == checksum)
+        return super().holds(name, folder, file, checksum)
 
     def delete(self, name: str, file: str | None = None) -> None:
-        if name in self.names():  # what lies in Drive's bin would still fill the quota
-            only = [f"--include=/{file}"] if file else []
-            self.rclone("delete" if file else "purge", "--drive-use-trash=false", *only, f"{self.root}/{name}")
+        if name not in self.names():
+            return
+        for_good = "--drive-use-trash=false"  # what lies in Drive's bin would still fill the quota
+        if file:
+            self.rclone("delete", for_good, f"--include=/{file}", f"{self.root}/{name}")
+        else:
+            self.rclone("purge", for_good, f"{self.root}/{name}")
 
     def rclone(self, *arguments: str, text: str = "") -> str:
         command = ["rclone", "--contimeout=20s", "--ask-password=false", *arguments]
@@ -62,7 +67,6 @@ class Drive(Store):
         done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", start_new_session=True)
         if done.returncode:
             last_line = done.stderr.strip().rpartition("\n")[2]
-            raise (FileNotFoundError if done.returncode in NOT_FOUND else OSError)(
-                f"rclone {arguments[0]}: {last_line}"
-            )
+            error_type = FileNotFoundError if done.returncode in NOT_FOUND else OSError
+            raise error_type(f"rclone {arguments[0]}: {last_line}")
         return done.stdout

@@ -17,7 +17,8 @@ class FolderStore(Store):
     """A folder that exists, so that a drive that is not mounted is noticed."""
 
     def connect(self, run_name: str) -> str:
-        if not self.path or not (top := user_path(self.path)).is_dir():
+        top = user_path(self.path)
+        if not self.path or not top.is_dir():
             given = f"The store's path, {self.path}," if self.path else self.flag("path")
             raise InputError(f"{given} must name a folder that exists. Make or mount it first.")
         self.root = top / run_name
@@ -28,10 +29,12 @@ class FolderStore(Store):
         return [path.name for path in self.root.iterdir() if path.is_dir()]
 
     def put(self, name: str, folder: Path, files: list[str]) -> None:
-        self.root.stat()  # a drive that has gone is not to be made anew
+        self.root.stat()  # raises if the drive has gone, whose folders must not be made anew
         for file in files:
-            (target := self.root / name / file).parent.mkdir(parents=True, exist_ok=True)
-            for path in (shutil.copyfile(folder / file, target), target.parent, self.root):
+            target = self.root / name / file
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / file, target)
+            for path in (target, target.parent, self.root):
                 flush(path)
 
     def get(self, name: str, file: str, target: Path) -> None:

@@ -41,8 +41,8 @@ class Hub(Store):
 
     def names(self) -> list[str]:
         """A branch whose first commit was refused holds no item, and must not keep its name taken."""
-        branches = self.api.list_repo_refs(self.where).branches
-        return [one.name for one in branches if one.name != "main" and one.target_commit != self.empty_commit]
+        branches = [branch for branch in self.api.list_repo_refs(self.where).branches if branch.name != "main"]
+        return [branch.name for branch in branches if branch.target_commit != self.empty_commit]
 
     def put(self, name: str, folder: Path, files: list[str]) -> None:
         from huggingface_hub import CommitOperationAdd
@@ -51,6 +51,7 @@ class Hub(Store):
         self.api.create_branch(self.where, branch=name, revision=self.empty_commit, exist_ok=True)
         added = [CommitOperationAdd(file, folder / file) for file in files]
         self.api.create_commit(self.where, added, revision=name, commit_message=f"Add {name}")
+        # A token bucket: each commit moves the time by one interval, and up to BURST of them can be saved up.
         interval = 3600 / self.commits_per_hour
         self.ready_at = max(self.ready_at, time.monotonic() - BURST * interval) + interval
 
@@ -59,24 +60,26 @@ class Hub(Store):
             raise FileNotFoundError(file)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             try:
-                Path(self.api.hf_hub_download(self.where, file, revision=name, local_dir=scratch)).rename(target)
-            except FileNotFoundError as error:  # the client's word for a Hub that is down
+                downloaded = self.api.hf_hub_download(self.where, file, revision=name, local_dir=scratch)
+                Path(downloaded).rename(target)
+            except FileNotFoundError as error:  # which the client also raises when the Hub is down
                 raise ConnectionError(error) from error
 
     def holds(self, name: str, folder: Path, file: str, checksum: str) -> bool:
-        for found in self.api.get_paths_info(self.where, [file], revision=name):
-            if large := getattr(found, "lfs", None):
-                return bool(large.sha256 == checksum)
-            content = (folder / file).read_bytes()
-            as_in_git = hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False)
-            return getattr(found, "blob_id", None) == as_in_git.hexdigest()
-        return False
+        """The Hub knows a large file's SHA-256, and a small one's git hash."""
+        infos = self.api.get_paths_info(self.where, [file], revision=name)
+        if not infos:
+            return False
+        if lfs := getattr(infos[0], "lfs", None):
+            return bool(lfs.sha256 == checksum)
+        return getattr(infos[0], "blob_id", None) == _git_hash((folder / file).read_bytes())
 
     def delete(self, name: str, file: str | None = None) -> None:
         if name in self.names():  # all at once, so the marker need not go first
             self.api.delete_branch(self.where, branch=name)
 
     def published(self, name: str, folder: Path) -> None:
+        """Puts the version on main too."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         if name.endswith("-merged"):
@@ -85,5 +88,9 @@ class Hub(Store):
         # Old weights beside the new would be loaded in their place. Other files on main are the owner's.
         stale = [file for file in self.api.list_repo_files(self.where) if WEIGHTS.fullmatch(file) and file not in files]
         added = [CommitOperationAdd(file, folder / file) for file in files if (folder / file).exists()]
-        changes: list[CommitOperationAdd | CommitOperationDelete] = [*map(CommitOperationDelete, stale), *added]
-        self.api.create_commit(self.where, changes, commit_message=f"Publish {name}")
+        deleted = [CommitOperationDelete(file) for file in stale]
+        self.api.create_commit(self.where, [*deleted, *added], commit_message=f"Publish {name}")
+
+
+def _git_hash(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()

@@ -28,7 +28,8 @@ class S3(Store):
     """Default: AWS_DEFAULT_REGION, or the profile's."""
 
     def connect(self, run_name: str) -> str:
-        if not (url := re.fullmatch(r"s3://([\w.-]+)(/.*)?", self.url)):
+        url = re.fullmatch(r"s3://(?P<bucket>[\w.-]+)(?P<prefix>/.*)?", self.url)
+        if not url:
             raise InputError(f"{self.flag('url')} must be given, in the form s3://BUCKET/PREFIX.")
         require("boto3", "s3")
         import boto3
@@ -36,7 +37,8 @@ class S3(Store):
         from botocore.config import Config
 
         endpoint = self.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        endpoint = f"https://{endpoint}" if endpoint and "://" not in endpoint else endpoint
+        if endpoint and "://" not in endpoint:
+            endpoint = f"https://{endpoint}"
         config = Config(
             connect_timeout=10,
             retries={"total_max_attempts": 2, "mode": "standard"},
@@ -45,10 +47,17 @@ class S3(Store):
             response_checksum_validation="when_required",
         )
         self.client = boto3.Session(region_name=self.region).client("s3", endpoint_url=endpoint, config=config)
-        self.transfer = TransferConfig(PART_BYTES, 4, PART_BYTES, preferred_transfer_client="classic")
-        self.bucket, self.prefix = url[1], f"{(url[2] or '').strip('/')}/{run_name}/".lstrip("/")
+        self.transfer = TransferConfig(
+            multipart_threshold=PART_BYTES,
+            multipart_chunksize=PART_BYTES,
+            max_concurrency=4,
+            preferred_transfer_client="classic",
+        )
+        self.bucket = url["bucket"]
+        top = (url["prefix"] or "").strip("/")
+        self.prefix = f"{top}/{run_name}/".lstrip("/")
         self.client.head_bucket(Bucket=self.bucket)  # some services make a misspelt one at the first write
-        return f"s3://{self.bucket}/{self.prefix[:-1]}"
+        return f"s3://{self.bucket}/{self.prefix.removesuffix('/')}"
 
     def names(self) -> list[str]:
         files = self.listed("list_objects_v2", "Contents", self.prefix)  # some servers list folders that are empty
@@ -68,18 +77,19 @@ class S3(Store):
 
     def holds(self, name: str, folder: Path, file: str, checksum: str) -> bool:
         """The server's ETag is mostly an MD5 of the file, or of its parts' MD5s. Where it is not, reads back."""
-        with (folder / file).open("rb") as content:
-            parts = [md5(part) for part in iter(lambda: content.read(PART_BYTES), b"")] or [md5(b"")]
-        tag = self.client.head_object(Bucket=self.bucket, Key=self.key(name, file))["ETag"].strip('"')
-        expected = f"{md5(b''.join(parts)).hex()}-{len(parts)}" if "-" in tag or len(parts) > 1 else parts[0].hex()
-        return tag == expected or super().holds(name, folder, file, checksum)
+        etag = self.client.head_object(Bucket=self.bucket, Key=self.key(name, file))["ETag"].strip('"')
+        if etag == _etag(folder / file, is_multipart="-" in etag):
+            return True
+        return super().holds(name, folder, file, checksum)
 
     def delete(self, name: str, file: str | None = None) -> None:
         prefix = self.key(name, file or "")
         for found in list(self.listed("list_objects_v2", "Contents", prefix)):  # a bulk delete needs a CRC header
             self.client.delete_object(Bucket=self.bucket, Key=found["Key"])
+        if file:
+            return
         with contextlib.suppress(self.client.exceptions.ClientError):  # parts that a kill left are billed, unseen
-            for upload in [] if file else list(self.listed("list_multipart_uploads", "Uploads", prefix)):
+            for upload in list(self.listed("list_multipart_uploads", "Uploads", prefix)):
                 self.client.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def key(self, name: str, file: str) -> str:
@@ -88,6 +98,16 @@ class S3(Store):
     def listed(self, call: str, part: str, prefix: str) -> Iterator[dict[str, Any]]:
         for page in self.client.get_paginator(call).paginate(Bucket=self.bucket, Prefix=prefix):
             yield from page.get(part, [])
+
+
+def _etag(path: Path, is_multipart: bool) -> str:
+    with path.open("rb") as file:
+        digests = [md5(file.read(PART_BYTES))]
+        while part := file.read(PART_BYTES):
+            digests.append(md5(part))
+    if is_multipart or len(digests) > 1:
+        return f"{md5(b''.join(digests)).hex()}-{len(digests)}"
+    return digests[0].hex()
 
 
 def md5(content: bytes) -> bytes:

@@ -8,10 +8,10 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from loratrain.plugins import Run
 from loratrain.plugins._services import require, within
@@ -34,10 +34,7 @@ class WandbStore(Store):
         import wandb
 
         self.scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        quiet = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True, "x_disable_stats": True}
-        with mock.patch.dict(os.environ):
-            for name in ("WANDB_RUN_ID", "WANDB_SWEEP_ID"):  # these name the tracker's run, and this is another
-                os.environ.pop(name, None)
+        with _without_variables("WANDB_RUN_ID", "WANDB_SWEEP_ID"):  # these name the tracker's run, and this is another
             self.api = wandb.Api(timeout=60)
             self.client = wandb.init(
                 project=self.project or os.environ.get("WANDB_PROJECT", "loratrain"),
@@ -46,7 +43,9 @@ class WandbStore(Store):
                 job_type="upload",
                 dir=self.scratch.name,
                 reinit="create_new",
-                settings=wandb.Settings(**quiet),
+                settings=wandb.Settings(
+                    silent=True, console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True
+                ),
             )
         self.where = f"{self.client.entity}/{self.client.project}"
         self.prefix = re.sub(r"[^A-Za-z0-9_-]+", "-", run_name)[-80:] + "."
@@ -83,9 +82,12 @@ class WandbStore(Store):
             self.api.artifact_collection(kind_of(name), f"{self.where}/{self.prefix}{name}").delete()
 
     def entry(self, name: str, file: str) -> Any:
+        """The file in the newest version that has it."""
         if name in self.names():
             versions = self.api.artifacts(kind_of(name), f"{self.where}/{self.prefix}{name}")
-            for artifact in sorted(versions, key=lambda artifact: -int(artifact.version[1:])):
+            for artifact in sorted(
+                versions, key=lambda artifact: int(artifact.version.removeprefix("v")), reverse=True
+            ):
                 if file in artifact.manifest.entries:
                     return artifact.get_entry(file)
         raise FileNotFoundError(file)
@@ -97,6 +99,20 @@ class WandbStore(Store):
             if hasattr(self, "client"):
                 with contextlib.suppress(TimeoutError):  # all that was uploaded has been waited for
                     within(20, self.client.finish, TimeoutError())
+
+
+@contextlib.contextmanager
+def _without_variables(*names: str) -> Iterator[None]:
+    """Afterwards the whole environment is as before. W&B sets variables of its own, which trackers would inherit."""
+    before = dict(os.environ)
+    for name in names:
+        os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def kind_of(name: str) -> str:

@@ -14,11 +14,16 @@ class PerRank:
     """Watches the task's `loss`. The ranks meet before every pass, so only the time inside passes tells them apart."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.task = run, run.task
-        self.loss: Any = 0.0
-        self.units, self.seconds = 0.0, 0.0
+        self.run = run
+        self.task = run.task
         self.task_loss = self.task.loss
-        vars(self.task)["loss"] = self.watched_loss
+        vars(self.task)["loss"] = self.watched_loss  # on this instance, in place of its method
+        self.reset()
+
+    def reset(self) -> None:
+        self.loss: Any = 0.0
+        self.units = 0.0
+        self.seconds = 0.0
 
     def watched_loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         started = time.perf_counter()
@@ -38,12 +43,14 @@ class PerRank:
         return outputs
 
     def gather(self) -> dict[str, float]:
-        """All ranks, after each step."""
+        """Every rank's figures for this step. All ranks must call it."""
         table = torch.zeros(self.run.world_size, 3, dtype=torch.float64)
         table[self.run.rank] = torch.tensor([float(self.loss), self.units, self.seconds], dtype=torch.float64)
         dist.all_reduce(table)
-        self.loss, self.units, self.seconds = 0.0, 0.0, 0.0
+        self.reset()
         metrics: dict[str, float] = {}
         for rank, (loss, units, seconds) in enumerate(table.tolist()):
-            metrics |= {f"rank_seconds/{rank}": seconds} | ({f"rank_loss/{rank}": loss / units} if units else {})
+            metrics[f"rank_seconds/{rank}"] = seconds
+            if units:
+                metrics[f"rank_loss/{rank}"] = loss / units
         return metrics

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import json
-import math
 import os
 import resource
 import signal
@@ -22,11 +21,13 @@ from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import final_metrics, redacted, require, run_id, warn
 from loratrain.redaction import hidden
 
-PREEMPTED_SECONDS = 10  # of torchrun's 30
+PREEMPTED_SECONDS = 10  # the longest wait for a tracker after a pre-emption, of the 30 that torchrun allows
 
 
 @dataclass
 class Start:
+    """What a tracker is told of the run as it opens."""
+
     id: str  # 32 hex digits, the same after a resume
     name: str
     folder: str
@@ -73,63 +74,66 @@ class Tracker(Plugin):
             require(self.package, self.file.stem)
 
     def on_plan(self, run: Run) -> None:
-        run_id(run)
+        run_id(run)  # gives the run its id, if it has none yet
         if self.per_rank:
             from loratrain.plugins.trackers._per_rank import PerRank
 
             self.ranks = PerRank(run)
 
     def on_start(self, run: Run) -> None:
-        if run.rank:
+        if run.rank != 0:
             return
-        command = [sys.executable, "-P", str(Path(__file__).with_name("_tracker_process.py")), str(self.file)]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
-        self.writer = ThreadPoolExecutor(1)
+        script = Path(__file__).with_name("_tracker_process.py")
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(script), str(self.file)],  # -P, or our wandb.py would hide the client
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        self.writer = ThreadPoolExecutor(1)  # so that a full pipe does not hold up training
         self.listener = threading.Thread(target=self.listen, args=[run], daemon=True)
         self.listener.start()
         self.samples_sent = len(run.result.get("samples", [])) if run.step else 0
-        settings = dotted(run.config.saved()) | {"ranks": run.world_size, "total_steps": run.total_steps}
-        name = run.folder.resolve().name
-        if hidden(name) != name:  # many runs may have read that variable
-            name = f"{hidden(name)}-{run_id(run)[:8]}"
-        start = Start(run_id(run), self.name or name, str(run.folder), run.step, settings)
-        start.folder_is_secret = hidden(start.folder) != start.folder
-        self.send(dataclasses.asdict(self), dataclasses.asdict(start))
+        self.send(dataclasses.asdict(self), dataclasses.asdict(_start_of(run, self.name)))
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        import torch
-
-        own = self.ranks.gather() if self.per_rank else {}
-        if self.process and (run.step % run.config.log_every == 0 or run.step == run.total_steps):
-            on_card = run.device.type == "cuda" and torch.cuda.max_memory_allocated(run.device)
-            peak = on_card or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            self.send_metrics(run, {f"train/{k}": v for k, v in (metrics | {"memory_gb": peak / 1e9}).items()} | own)
+        by_rank = self.ranks.gather() if self.per_rank else {}
+        is_logged = run.step % run.config.log_every == 0 or run.step == run.total_steps
+        if self.process and is_logged:
+            logged = {f"train/{name}": value for name, value in metrics.items()}
+            logged["train/memory_gb"] = _peak_bytes(run) / 1e9
+            self.send_metrics(run, logged | by_rank)
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
         self.send_metrics(run, {name.replace("val_", "val/", 1): value for name, value in metrics.items()})
 
     def on_end(self, run: Run, status: str) -> None:
-        if not self.process:
+        process = self.process
+        if not process:
             return
         final = {} if status in ("preempted", "failed") else final_metrics(run.result)
         self.send_metrics(run, {f"final/{name}": value for name, value in final.items()})
         self.send("close", status)
-        process, self.process = self.process, None
-        seconds = min(self.wait_seconds, PREEMPTED_SECONDS if status == "preempted" else math.inf)
+        self.process = None
+
+        seconds = min(self.wait_seconds, PREEMPTED_SECONDS) if status == "preempted" else self.wait_seconds
         self.listener.join(seconds)
         if self.listener.is_alive():
             self.warn_once(f"was not done {seconds:g} seconds after the run, and may lack its last steps")
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any helper that its client started
+            os.killpg(process.pid, signal.SIGKILL)  # with any process that its client started
         self.writer.shutdown()
-        with contextlib.suppress(BrokenPipeError), process:
+        with contextlib.suppress(BrokenPipeError), process:  # which closes its pipes, and reaps it
             self.listener.join(1)
 
     def send_metrics(self, run: Run, metrics: dict[str, float]) -> None:
+        """And any samples that are new."""
         if not self.process:
             return
-        if metrics := {name: value for name, value in metrics.items() if name not in ("step", "train/step")}:
+        metrics = {name: value for name, value in metrics.items() if name not in ("step", "train/step")}
+        if metrics:
             self.send("log", run.step, metrics)
         samples = run.result.get("samples", [])[self.samples_sent :]
         self.samples_sent += len(samples)
@@ -138,9 +142,11 @@ class Tracker(Plugin):
 
     def send(self, *message: Any) -> None:
         assert self.process
-        self.writer.submit(print, json.dumps(message, default=str), file=self.process.stdin, flush=True)
+        line = json.dumps(message, default=str)
+        self.writer.submit(print, line, file=self.process.stdin, flush=True)
 
     def listen(self, run: Run) -> None:
+        """Shows the other process's replies, until it is done."""
         assert self.process and self.process.stdout
         for kind, text in map(json.loads, self.process.stdout):
             if kind == "done":
@@ -155,6 +161,29 @@ class Tracker(Plugin):
         if not self.warned:
             self.warned = True
             warn(f"the {self.file.stem} tracker {what}. Training is not affected, and metrics.jsonl has every step.")
+
+
+def _start_of(run: Run, name: str | None) -> Start:
+    folder_name = run.folder.resolve().name
+    if hidden(folder_name) != folder_name:  # it shows as ${VAR}, as other runs' names may, so add the id
+        folder_name = f"{hidden(folder_name)}-{run_id(run)[:8]}"
+    folder = str(run.folder)
+    return Start(
+        id=run_id(run),
+        name=name or folder_name,
+        folder=folder,
+        step=run.step,
+        settings=dotted(run.config.saved()) | {"ranks": run.world_size, "total_steps": run.total_steps},
+        folder_is_secret=hidden(folder) != folder,
+    )
+
+
+def _peak_bytes(run: Run) -> int:
+    """So far: on the GPU, or else of this process."""
+    import torch
+
+    on_gpu = torch.cuda.max_memory_allocated(run.device) if run.device.type == "cuda" else 0
+    return on_gpu or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def plain_name(name: str) -> str:

@@ -27,17 +27,24 @@ class Comet(Tracker):
         import comet_ml
 
         folder = str(Path(start.folder, "comet"))
-        # Its details of the environment would ask a cloud's metadata address, and may hold secrets.
-        off = ("log_env_details", "log_git_metadata", "log_git_patch", "log_code", "auto_output_logging", "parse_args")
+        config = comet_ml.ExperimentConfig(
+            name=start.name,
+            offline_directory=folder,
+            # Its details of the environment would ask a cloud's metadata address, and may hold secrets.
+            log_env_details=False,
+            log_git_metadata=False,
+            log_git_patch=False,
+            log_code=False,
+            auto_output_logging=False,
+            parse_args=False,
+        )
         self.client = comet_ml.start(
             project_name=self.project or os.environ.get("COMET_PROJECT_NAME", "loratrain"),
             workspace=self.workspace,
             experiment_key=start.id,
             mode="get_or_create",
             online=not self.offline,
-            experiment_config=comet_ml.ExperimentConfig(
-                name=start.name, offline_directory=folder, **dict.fromkeys(off, False)
-            ),
+            experiment_config=config,
         )
         if not self.client.alive:  # it reports most faults only to its log
             raise ConnectionError("Comet did not start the experiment. Check COMET_API_KEY and the connection")

@@ -9,6 +9,7 @@ from typing import Any
 from loratrain.plugins.trackers._tracker import Start, Tracker
 
 STATUSES = {"failed": "FAILED", "preempted": "KILLED", "killed": "KILLED"}
+LONGEST_PARAMETER = 5000  # characters
 
 
 @dataclass
@@ -24,29 +25,36 @@ class Mlflow(Tracker):
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own seven take four minutes to fail
         from mlflow import MlflowClient
-        from mlflow.entities import Param, RunTag
 
         uri = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-        name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "loratrain")
         self.client = MlflowClient(uri)
-        known = self.client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else self.client.create_experiment(name)
-        earlier = self.client.search_runs([experiment], f"tags.loratrain_id = '{start.id}'")
-        run = (
-            earlier[0] if earlier else self.client.create_run(experiment, None, {"loratrain_id": start.id}, start.name)
-        )
-        self.id, logged = run.info.run_id, run.data.params
+        run = self._find_or_create_run(start)
+        self.id = run.info.run_id
         self.client.update_run(self.id, "RUNNING")
-        # A parameter can't be changed, so what a resume changes becomes a tag.
-        settings = {allowed(key): str(value)[:5000] for key, value in start.settings.items()}
-        changed = [
-            key for key in logged if settings.get(key, logged[key]) != logged[key] or f"now.{key}" in run.data.tags
-        ]
-        new = [Param(key, value) for key, value in settings.items() if key not in logged]
-        self.client.log_batch(
-            self.id, params=new, tags=[RunTag(f"now.{key}", settings.get(key, "")) for key in changed]
-        )
+        self._log_settings(run, start.settings)
         return f"run {self.id} at {uri}"
+
+    def _find_or_create_run(self, start: Start) -> Any:
+        name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "loratrain")
+        experiment = self.client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(name)
+        earlier = self.client.search_runs([experiment_id], f"tags.loratrain_id = '{start.id}'")
+        if earlier:
+            return earlier[0]
+        return self.client.create_run(experiment_id, tags={"loratrain_id": start.id}, run_name=start.name)
+
+    def _log_settings(self, run: Any, settings: dict[str, Any]) -> None:
+        """A parameter can't be changed, so what a resume changes becomes a tag, now.KEY."""
+        from mlflow.entities import Param, RunTag
+
+        texts = {allowed(key): str(value)[:LONGEST_PARAMETER] for key, value in settings.items()}
+        params = [Param(key, text) for key, text in texts.items() if key not in run.data.params]
+        tags = []
+        for key, first_text in run.data.params.items():
+            differs = key in texts and texts[key] != first_text
+            if differs or f"now.{key}" in run.data.tags:
+                tags.append(RunTag(f"now.{key}", texts.get(key, "")))
+        self.client.log_batch(self.id, params=params, tags=tags)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         from mlflow.entities import Metric
@@ -63,4 +71,5 @@ class Mlflow(Tracker):
 
 
 def allowed(name: str) -> str:
+    """With only the characters that MLflow takes in a name."""
     return re.sub(r"[^\w./ -]", "_", name)

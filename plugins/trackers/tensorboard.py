@@ -27,15 +27,18 @@ class Tensorboard(Tracker):
         folder = user_path(self.dir) / start.name if self.dir else Path(start.folder, "tensorboard")
         self.events = EventFileWriter(str(folder), flush_secs=5)
         # Tells TensorBoard to forget the steps that are about to be made again.
-        self.write(start.step + 1 if start.step else 0, session_log=SessionLog(status=SessionLog.START))
+        first_step = start.step + 1 if start.step else 0
+        self.write(first_step, session_log=SessionLog(status=SessionLog.START))
         self.write_text(start.step, "settings", json.dumps(start.settings, indent=2, ensure_ascii=False))
         return str(folder)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self.write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in metrics.items()]})
+        scalars = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self.write(step, summary={"value": scalars})
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        self.write_text(step, "samples", "\n\n".join(f"> {one['prompt']}\n{one['answer']}" for one in samples))
+        texts = [f"> {sample['prompt']}\n{sample['answer']}" for sample in samples]
+        self.write_text(step, "samples", "\n\n".join(texts))
 
     def close(self, status: str) -> None:
         self.events.close()
@@ -46,6 +49,7 @@ class Tensorboard(Tracker):
         self.events.add_event(Event(wall_time=time.time(), step=step, **content))
 
     def write_text(self, step: int, tag: str, text: str) -> None:
-        tensor = {"dtype": "DT_STRING", "string_val": [f"<pre>{html.escape(text)}</pre>".encode()]}  # not as Markdown
+        verbatim = f"<pre>{html.escape(text)}</pre>"  # or it would be read as Markdown
+        tensor = {"dtype": "DT_STRING", "string_val": [verbatim.encode()]}
         value = {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
         self.write(step, summary={"value": [value]})

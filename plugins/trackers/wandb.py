@@ -36,13 +36,15 @@ class Wandb(Tracker):
             id=os.environ.get("WANDB_RUN_ID", start.id),  # a sweep's agent names the run
             resume="allow",
             dir=os.environ.get("WANDB_DIR", start.folder),
-            # Its details of the environment have the folder's path.
             settings=wandb.Settings(
-                console="off", disable_git=True, save_code=False, x_disable_meta=start.folder_is_secret
+                console="off",
+                disable_git=True,
+                save_code=False,
+                x_disable_meta=start.folder_is_secret,  # its details of the environment have the folder's path
             ),
         )
         self.client.config.update(start.settings, allow_val_change=True)
-        # W&B drops a step below its last, as after going back to a checkpoint. So ours is a field.
+        # W&B drops a step below its last, as after going back to a checkpoint. So our step is a metric of its own.
         self.client.define_metric("*", step_metric="step")
         return str(self.client.url or f"offline, in {Path(self.client.dir).parent}")
 
@@ -55,12 +57,12 @@ class Wandb(Tracker):
         import wandb
 
         columns = ["step", "prompt", "answer"]
-        table = wandb.Table(columns, [[sample[name] for name in columns] for sample in samples])
-        self.client.log({"samples": table, "step": step})
+        rows = [[sample["step"], sample["prompt"], sample["answer"]] for sample in samples]
+        self.client.log({"samples": wandb.Table(columns, rows), "step": step})
 
     def close(self, status: str) -> None:
         import wandb
 
         self.client.summary["status"] = status
-        self.client.finish(exit_code=int(status in ("failed", "killed")))
+        self.client.finish(exit_code=1 if status in ("failed", "killed") else 0)
         wandb.teardown()
