@@ -120,8 +120,10 @@ class Thunder(Server):
             if self.loses_answers:  # and meanwhile the user makes one too
                 self.instances["7"] = self.instance("the user's new one", self.sshd.dead_port)
             self.instances["1"] = self.instance(name, self.sshd.port)
-            self.loses_answers -= 1 * (lost := self.loses_answers > 0)
-            return (500, {"error": "gateway"}) if lost else (201, {"identifier": 1, "uuid": name})
+            if self.loses_answers:
+                self.loses_answers -= 1
+                return 500, {"error": "gateway"}
+            return 201, {"identifier": 1, "uuid": name}
         if deleted := re.fullmatch(r"/v1/instances/(\d+)/delete", request.path):
             switch_off(self.disk)
             return (200, {"message": "ok"}) if self.instances.pop(deleted[1], None) else (404, {})

@@ -1,9 +1,11 @@
 """What is asked of a machine, and how its provider's answers are read. Nothing here starts one."""
 
 import datetime
+import fcntl
 import os
 import shlex
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,13 @@ import yaml
 
 from loratrain.arguments import parse
 from loratrain.launch.pipeline import manifest as manifests
+from loratrain.launch.pipeline.bundle import Bundle
 from loratrain.launch.pipeline.machines import Machines
 from loratrain.launch.pipeline.state import State
 from loratrain.launch.providers import Fault, Machine, Unavailable, aws
 from loratrain.launch.providers.colab import Colab
+from loratrain.launch.providers.local import Local
+from loratrain.launch.providers.ssh import Ssh
 
 import pipelines
 from helpers import ROOT, command
@@ -36,6 +41,28 @@ def test_colab_is_understood_whichever_stream_it_prints_to(monkeypatch, tmp_path
     Path("full").unlink()
     colab.create(machine)
     assert (colab.get(machine, "absent"), colab.is_gone(machine)) == (b"", False)
+
+
+def test_the_bundle_has_the_reports_template_and_no_env_file(project):
+    Path("extra").mkdir()
+    for name in ("notes.txt", ".env", ".env.local", "my.env"):
+        Path("extra", name).touch()
+    Bundle(manifests.read(["manifest.yaml", "compute.files=[extra]"], "pipeline"), Ssh(), "").pack(Path("bundle.tgz"))
+    with tarfile.open("bundle.tgz") as archive:
+        names = archive.getnames()
+    assert "loratrain/plugins/report/page.html" in names
+    assert [name for name in names if name.startswith("extra/")] == ["extra/notes.txt"]
+
+
+def test_a_local_agent_is_alive_while_it_holds_its_lock():
+    """The agent has only fcntl, and the controller looks with filelock."""
+    local, machine = Local(), Machine("mine", "local", {}, "run", "", None)
+    assert local.is_gone(machine)
+    local.workspace(machine).mkdir(parents=True)
+    with (local.workspace(machine) / "agent.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert not local.is_gone(machine)
+    assert local.is_gone(machine)
 
 
 def test_a_pod_that_asks_for_gpus_insists_on_them_and_the_image_finds_gkes_driver():

@@ -19,11 +19,17 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-NOTICE_SECONDS = 5
+NOTICE_SECONDS = 5  # between two looks for a spot instance's notice
 KEPT_LINES = 500
 PR_SET_PDEATHSIG = 1
+POLL_SECONDS = 0.2
+LONGEST_LINE = 2000  # characters
+PREEMPTED = 75  # loratrain's exit status for a run that can go on
+# The reasons to stop for which a step gets no signal. Training reads a rejection from the orders itself, and
+# publishing may use the rest of the machine's time.
+GOES_ON_AFTER = {"train": ("rejected",), "publish": ("capped", "revoked")}
 
 
 class Agent:
@@ -36,6 +42,7 @@ class Agent:
             (folder / name).unlink(missing_ok=True)
         self.save_at = time.monotonic() + (self.job["seconds"] or float("inf"))
         self.lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+        # `why` is the reason to stop, if there is one: rejected, interrupted, capped or revoked.
         self.status: dict[str, Any] = {"job": self.job["id"], "line_count": 0, "why": "", "exit": None}
 
     def read(self, name: str) -> dict[str, Any]:
@@ -47,63 +54,76 @@ class Agent:
         if self.job["notice_url"]:
             threading.Thread(target=self.watch_for_notice, daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self.status.update(why="revoked"))  # as at a shutdown
-        status = 0
-        for name, command in self.job["steps"]:
-            if name == "publish":
-                self.status["step"] = "trained"
-                while not self.look().get("publish") and not self.status["why"]:
-                    time.sleep(0.2)
-                if not self.look().get("publish"):
-                    status = 75
-                    break
-            self.status["step"] = name
-            if status := self.run(name, command):
-                break
-        self.status["exit"] = status
+        self.status["exit"] = self.run_steps()
         self.look()
 
+    def run_steps(self) -> int:
+        """Up to the first that fails. Returns its exit status."""
+        for name, command in self.job["steps"]:
+            if name == "publish" and not self.wait_for_order_to_publish():
+                return PREEMPTED
+            self.status["step"] = name
+            exit_status = self.run(name, command)
+            if exit_status:
+                return exit_status
+        return 0
+
+    def wait_for_order_to_publish(self) -> bool:
+        """The controller gives it once the run can no longer be rejected."""
+        self.status["step"] = "trained"
+        while not self.look().get("publish") and not self.status["why"]:
+            time.sleep(POLL_SECONDS)
+        return bool(self.look().get("publish"))
+
     def run(self, name: str, command: list[str]) -> int:
-        prctl, told = ctypes.CDLL(None).prctl, False
-        with (self.folder / "log").open("ab") as log, (self.folder / "log").open("rb") as written:
-            written.seek(log.tell())
+        """One step. Returns its exit status."""
+        with (self.folder / "log").open("ab") as log, (self.folder / "log").open("rb") as output:
+            output.seek(log.tell())
             try:
-                process = subprocess.Popen(
-                    command,
-                    cwd=self.job["cwd"] or self.folder,
-                    env=self.environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
-                )
+                process = self.start(command, log)
             except OSError as error:
-                self.lines.append(f"error: {error}")
-                self.status["line_count"] += 1
+                self.add_line(f"error: {error}")
                 return 1
-            rest = b""
+            unfinished_line = b""
+            is_signalled = False
             while True:
-                status = process.poll()
-                *lines, rest = (rest + written.read()).split(b"\n")
-                self.lines.extend(line.decode(errors="replace")[-2000:] for line in lines)
-                self.status["line_count"] += len(lines)
-                if status is not None:
-                    return status
+                exit_status = process.poll()  # before the read, so that no output is missed
+                *lines, unfinished_line = (unfinished_line + output.read()).split(b"\n")
+                for line in lines:
+                    self.add_line(line.decode(errors="replace")[-LONGEST_LINE:])
+                if exit_status is not None:
+                    return exit_status
                 self.look()
-                # Training hears of a rejection itself, and publishing has the rest of the time.
-                bears = {"train": ("", "rejected"), "publish": ("", "capped", "revoked")}.get(name, ("",))
-                if self.status["why"] not in bears and not told:
-                    told = True
+                why = self.status["why"]
+                if why and why not in GOES_ON_AFTER.get(name, ()) and not is_signalled:
+                    is_signalled = True
                     os.killpg(process.pid, signal.SIGTERM)
-                time.sleep(0.2)
+                time.sleep(POLL_SECONDS)
+
+    def start(self, command: list[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        prctl = ctypes.CDLL(None).prctl
+        return subprocess.Popen(
+            command,
+            cwd=self.job["cwd"] or self.folder,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),  # it saves and stops if the agent dies
+        )
+
+    def add_line(self, line: str) -> None:
+        self.lines.append(line)
+        self.status["line_count"] += 1
 
     def look(self) -> dict[str, Any]:
         """Writes the status, and returns the orders."""
         orders = self.read("orders.json")
         if orders.get("stop") in ("rejected", "interrupted"):
             self.status["why"] = orders["stop"]
-        elif time.monotonic() > self.save_at:
-            self.status["why"] = self.status["why"] or "capped"
+        elif time.monotonic() > self.save_at and not self.status["why"]:
+            self.status["why"] = "capped"
         news = {"beat": time.time(), "lines": list(self.lines), "progress": self.read("progress.json")}
         with contextlib.suppress(OSError):  # a full disk is training's to report
             (self.folder / "status.partial").write_text(json.dumps({**self.status, **news}))
@@ -112,26 +132,30 @@ class Agent:
 
     def watch_for_notice(self) -> None:
         """EC2 announces a revocation two minutes ahead. Until then, it answers 404."""
-        base, ask = (
-            f"{self.job['notice_url']}/latest",
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open,
-        )
-        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
         while True:
             with contextlib.suppress(Exception):
-                token = ask(urllib.request.Request(f"{base}/api/token", None, lifetime, method="PUT"), timeout=2).read()
-                headers = {"X-aws-ec2-metadata-token": token.decode()}
-                notice = ask(urllib.request.Request(f"{base}/meta-data/spot/instance-action", None, headers), timeout=2)
-                if json.load(notice)["action"]:
+                if _spot_action(self.job["notice_url"]):
                     self.status["why"] = "revoked"
                     return
             time.sleep(NOTICE_SECONDS)
 
 
+def _spot_action(url: str) -> Any:
+    """From EC2's metadata service, which first hands out a token."""
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    headers = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+    request = urllib.request.Request(f"{url}/latest/api/token", headers=headers, method="PUT")
+    token = without_proxy.open(request, timeout=2).read().decode()
+
+    headers = {"X-aws-ec2-metadata-token": token}
+    request = urllib.request.Request(f"{url}/latest/meta-data/spot/instance-action", headers=headers)
+    return json.load(without_proxy.open(request, timeout=2))["action"]
+
+
 if __name__ == "__main__":
     workspace = Path(sys.argv[1]).resolve()
-    with (workspace / "agent.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # an earlier one may still be saving
+    with (workspace / "agent.lock").open("a") as lock:  # not by filelock, which is not installed yet
+        fcntl.flock(lock, fcntl.LOCK_EX)  # an earlier agent may still be saving
         agent = Agent(workspace)
         if agent.read("status.json").get("job") != agent.job["id"]:  # else it was started twice
             agent()

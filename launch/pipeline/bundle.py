@@ -5,7 +5,6 @@ import importlib.metadata
 import inspect
 import io
 import json
-import math
 import os
 import re
 import subprocess
@@ -18,10 +17,10 @@ from loratrain import InputError, user_path
 from loratrain.arguments import DEFAULT_PLUGINS
 from loratrain.config import Config, flatten
 from loratrain.launch.jobs import ROOT
+from loratrain.launch.pipeline.credentials import INSTEAD, aws_variables, has_role, rclone_variables
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
-from loratrain.launch.providers import Provider, Unavailable
+from loratrain.launch.providers import Provider
 from loratrain.plugins import Plugin, Task
-from loratrain.plugins._services import cause, require
 from loratrain.plugins.notify._notifier import Notifier
 from loratrain.plugins.stores._store import Store
 from loratrain.plugins.trackers._tracker import Tracker
@@ -29,12 +28,21 @@ from loratrain.prepare.arguments import VARIABLE, convert
 from loratrain.prepare.dataset import find_files
 from loratrain.redaction import PASSED_ON, as_variables, hidden, in_each_text, without_url_secrets
 
+# The settings of the core that may name a local file or folder.
 PATHS = ("model.name", "model.adapter", "data.tokenizer", "data.chat_template", "data.filter", "data.reader")
 ALSO_PATHS = ("split.stratify", "deepspeed.config")
-EXTRAS = {"s3": "s3", "wandb_store": "wandb"} | {
-    x: x for x in ("wandb", "mlflow", "comet", "tensorboard", "transformers")
+DATA_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+FOLDER_MARKS = ("config.json", "adapter_config.json", "tokenizer.json", "config.yaml")  # of a model's or a run's folder
+EXTRAS = {  # of the package, by the plugin that needs each
+    "s3": "s3",
+    "wandb_store": "wandb",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
+    "comet": "comet",
+    "tensorboard": "tensorboard",
+    "transformers": "transformers",
 }
-VARIABLES = {
+VARIABLES = {  # how the names of a plugin's variables begin
     "wandb": "WANDB_",
     "wandb_store": "WANDB_",
     "comet": "COMET_",
@@ -42,7 +50,6 @@ VARIABLES = {
     "drive": "RCLONE_CONFIG_",
 }
 MACHINES_OWN = {"HOME", "PATH", "PWD", "USER"}  # variables that are never sent
-INSTEAD = "LORATRAIN_REMOTE_"  # LORATRAIN_REMOTE_X here is X there
 # With the system's packages, so that a torch that is there, and new enough, is used.
 INSTALL = """set -e
 for python in python3 python3.13 python3.12 python3.11 ""; do
@@ -60,10 +67,13 @@ venv/bin/python -m pip install --quiet --requirement requirements.txt
 
 class Bundle:
     def __init__(self, manifest: Manifest, provider: Provider, recipe: str) -> None:
-        self.manifest, self.provider, self.recipe = manifest, provider, recipe
+        self.manifest = manifest
+        self.provider = provider
+        self.recipe = recipe
         self.travels = provider.is_remote
-        self.files: dict[str, Path] = {}  # by their names there
-        self.sections = {name: x for name, x in manifest.sections(Plugin).items() if not isinstance(x, Notifier)}
+        self.files: dict[str, Path] = {}  # by their names on the machine
+        plugins = manifest.sections(Plugin)  # the controller notifies, so the machine needs no notifier
+        self.sections = {name: plugin for name, plugin in plugins.items() if not isinstance(plugin, Notifier)}
         self.url_secrets: dict[str, str] = {}  # by the variables that stand for them in the settings
         self.settings = in_each_text(self.without_secrets, self.training_settings())
 
@@ -86,66 +96,93 @@ class Bundle:
         return [value] if name == "packages" and isinstance(value, str) else value
 
     def place(self, path: Path, may_rename: bool = False) -> str:
-        """A local file's name on the machine."""
+        """Adds a local file to the bundle, and returns its name on the machine."""
         if not self.travels:
             return str(path.absolute())
         name = path.absolute().name
-        if may_rename and hidden(name) != name:
+        if may_rename and hidden(name) != name:  # it has a variable's value in it
             name = "data" + "".join(path.suffixes[-2:])
-        self.files[name := f"files/{len(self.files)}/{name}"] = path
-        return name
+        name_there = f"files/{len(self.files)}/{name}"
+        self.files[name_there] = path
+        return name_there
 
     def with_files(self, key: str, value: Any) -> Any:
-        """A plugin's setting is taken for a path if it names a file, or a model's folder."""
+        """A setting's value on the machine. It is taken for a path if it names a file, or a model's folder."""
         if isinstance(value, tuple):
             return tuple(self.with_files(key, item) for item in value)
-        is_core = key in flatten(Config())
-        is_a_name = isinstance(self.sections.get(key.partition(".")[0]), Store | Tracker)
-        if not isinstance(value, str) or not value or is_a_name or (is_core and key not in PATHS + ALSO_PATHS):
+        if not isinstance(value, str) or not value or not self._may_be_a_path(key):
             return value
-        function = re.search(r"(?<=\.py):\w+$|$", value)
-        assert function
-        path = os.path.expanduser(value[: function.start()])  # noqa: PTH111  these take any text, however long
-        marks = ("config.json", "adapter_config.json", "tokenizer.json", "config.yaml")
-        if any(map(os.path.isfile, (path, *(f"{path}/{mark}" for mark in marks)))):
-            return self.place(Path(path)) + function[0]
+        names_a_function = re.search(r"\.py(:\w+)$", value)  # as in rewards.py:score
+        function = names_a_function[1] if names_a_function else ""
+        path = os.path.expanduser(value.removesuffix(function))  # noqa: PTH111  os.path takes any text, however long
+        candidates = [path, *(f"{path}/{mark}" for mark in FOLDER_MARKS)]
+        if any(map(os.path.isfile, candidates)):
+            return self.place(Path(path)) + function
         return value
+
+    def _may_be_a_path(self, key: str) -> bool:
+        section = self.sections.get(key.partition(".")[0])
+        if isinstance(section, Store | Tracker):  # their settings name things at their service
+            return False
+        return key in PATHS + ALSO_PATHS or key not in flatten(Config())
 
     def training_settings(self) -> dict[str, Any]:
         """By dotted key. ${VAR} stays as typed, so that its value is saved nowhere."""
-        manifest, store = self.manifest, self.manifest.shelf.plugin
-        left_out = {*OWN_KEYS, "variables", *manifest.sections(Notifier)}
-        values = {key: value for key, value in flatten(manifest).items() if key.split(".")[0] not in left_out}
-        defaults = flatten(Config())
-        for name, section in self.sections.items():
-            defaults |= {f"{name}.{spec.name}": spec.default for spec in dataclasses.fields(section)}
-        changed = {key: value for key, value in values.items() if key in manifest.given or value != defaults.get(key)}
+        manifest = self.manifest
         settings = {key: value for key, value in manifest.as_typed.items() if key.startswith("variables.")}
-        for key, value in changed.items():
-            moved = self.with_files(key, value) if self.travels else value
-            settings[key] = manifest.as_typed[key] if key in manifest.as_typed and moved == value else moved
+        for key, value in self._changed_settings().items():
+            value_there = self.with_files(key, value) if self.travels else value
+            settings[key] = manifest.as_typed.get(key, value) if value_there == value else value_there
+        settings |= self._data_settings()
+        settings |= self._plugin_settings()
 
-        may_rename = not manifest.data.stream and not manifest.data.reader  # these two go by the files' names
-        for part, files in find_files(manifest, []).items():
-            key = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}[part]
-            if files and all(isinstance(file, Path) for file in files):  # a stream's URLs stay
-                settings[key] = [self.place(Path(str(file)), may_rename) for file in files]
-        names = {}
-        for name, section in self.sections.items():
-            file = Path(inspect.getfile(type(section)))
-            if name in DEFAULT_PLUGINS and self.travels:  # it may be the user's own, in the built-in's place
-                self.files |= {} if file.is_relative_to(ROOT / "plugins") else {f"plugins/{name}.py": file}
-            else:
-                names[name] = name if file.is_relative_to(ROOT / "plugins") else self.place(file)
-        (task,) = manifest.sections(Task)
-        settings |= {"task": names.pop(task), "without": [x for x in manifest.without if x in DEFAULT_PLUGINS]}
-        settings["plugins"] = [*(place for name, place in names.items() if name not in DEFAULT_PLUGINS), "pipeline"]
-        settings |= {f"{store}.run_name": manifest.name, f"{store}.final": False}
-        settings |= {"export.what": manifest.output.what.replace("full", "model")}
+        store = manifest.shelf.plugin
+        settings[f"{store}.run_name"] = manifest.name
+        settings[f"{store}.final"] = False  # the job's publish step stores the model
+        settings["export.what"] = "model" if manifest.output.what == "full" else manifest.output.what
         settings["output_dir"] = manifest.name if self.travels else str(manifest.folder())
         if self.travels:
             settings.pop("data.cache_dir", None)
         return settings
+
+    def _changed_settings(self) -> dict[str, Any]:
+        """Those for training that are given, or differ from their defaults."""
+        manifest = self.manifest
+        defaults = flatten(Config())
+        for name, section in self.sections.items():
+            defaults |= {f"{name}.{field.name}": field.default for field in dataclasses.fields(section)}
+        left_out = {*OWN_KEYS, "variables", *manifest.sections(Notifier)}
+        values = {key: value for key, value in flatten(manifest).items() if key.split(".")[0] not in left_out}
+        return {key: value for key, value in values.items() if key in manifest.given or value != defaults.get(key)}
+
+    def _data_settings(self) -> dict[str, list[str]]:
+        """The data goes as it was fetched here."""
+        data = self.manifest.data
+        may_rename = not data.stream and not data.reader  # these two go by the files' names
+        settings = {}
+        for split, files in find_files(self.manifest, []).items():
+            if files and all(isinstance(file, Path) for file in files):  # a stream's URLs stay
+                settings[DATA_KEYS[split]] = [self.place(Path(str(file)), may_rename) for file in files]
+        return settings
+
+    def _plugin_settings(self) -> dict[str, Any]:
+        """A built-in plugin or task goes by its name, and a user's as a file."""
+        names_there = {}
+        for name, section in self.sections.items():
+            file = Path(inspect.getfile(type(section)))
+            if file.is_relative_to(ROOT / "plugins"):
+                names_there[name] = name
+            elif name in DEFAULT_PLUGINS and self.travels:  # the user's own, in the built-in's place
+                self.files[f"plugins/{name}.py"] = file
+            else:
+                names_there[name] = self.place(file)
+        (task,) = self.manifest.sections(Task)
+        plugins = [there for name, there in names_there.items() if name != task and name not in DEFAULT_PLUGINS]
+        return {
+            "task": names_there[task],
+            "without": [name for name in self.manifest.without if name in DEFAULT_PLUGINS],
+            "plugins": [*plugins, "pipeline"],
+        }
 
     def secrets(self) -> dict[str, str]:
         """Only what the settings and the plugins in use need. This machine's own job has most already."""
@@ -153,27 +190,36 @@ class Bundle:
             return self.url_secrets
         import huggingface_hub
 
-        texts = json.dumps([self.settings, self.typed("install"), self.typed("packages")], default=str)
-        names = {name for name, _ in VARIABLE.findall(texts)} - MACHINES_OWN
-        names |= {*self.manifest.compute.env, "HF_ENDPOINT"}
-        starts = tuple(start for plugin, start in VARIABLES.items() if plugin in self.sections)
-        wanted = {name for name in os.environ if name in names or name.startswith(starts)}
-        found = {name: os.environ[name] for name in wanted if not name.endswith("_DIR") or name in names}
-        found |= {"HF_TOKEN": token} if (token := huggingface_hub.get_token()) else {}
+        secrets = self._variables_in_use()
+        if token := huggingface_hub.get_token():
+            secrets["HF_TOKEN"] = token
         if "s3" in self.sections:
-            found |= aws_variables(with_keys=not getattr(self.provider, "instance_profile", None))
+            secrets |= aws_variables(with_keys=not has_role(self.provider))
         if "drive" in self.sections:
-            found = rclone_variables(self.sections["drive"].path.partition(":")[0]) | found
+            remote = self.sections["drive"].path.partition(":")[0]
+            secrets = rclone_variables(remote) | secrets
         instead = {name.removeprefix(INSTEAD): value for name, value in os.environ.items() if name.startswith(INSTEAD)}
         if "AWS_ACCESS_KEY_ID" in instead:
-            found.pop("AWS_SESSION_TOKEN", None)
-        return found | instead | self.url_secrets
+            secrets.pop("AWS_SESSION_TOKEN", None)  # it belongs to our own key
+        return secrets | instead | self.url_secrets
+
+    def _variables_in_use(self) -> dict[str, str]:
+        """Those that the manifest names, and the plugins' own, except for folders of this machine."""
+        texts = json.dumps([self.settings, self.typed("install"), self.typed("packages")], default=str)
+        named = {name for name, _ in VARIABLE.findall(texts)} - MACHINES_OWN
+        named |= {*self.manifest.compute.env, "HF_ENDPOINT"}
+        prefixes = tuple(prefix for plugin, prefix in VARIABLES.items() if plugin in self.sections)
+        of_plugins = {name for name in os.environ if name.startswith(prefixes) and not name.endswith("_DIR")}
+        return {name: value for name, value in os.environ.items() if name in named or name in of_plugins}
 
     def job(self, id: str, provider: str, seconds: float | None) -> dict[str, Any]:
+        """job.json, which agent.py and worker.py read."""
         manifest = self.manifest
-        worker = ["venv/bin/python" if self.travels else sys.executable, "-m", "loratrain.launch.pipeline.worker"]
-        steps = [("install", ["sh", "-c", self.typed("install") or INSTALL])] * self.travels
-        steps += [(name, [*worker, name]) for name in ("check", "train", "publish")]
+        python = "venv/bin/python" if self.travels else sys.executable
+        worker = [python, "-m", "loratrain.launch.pipeline.worker"]
+        steps = [(name, [*worker, name]) for name in ("check", "train", "publish")]
+        if self.travels:
+            steps.insert(0, ("install", ["sh", "-c", self.typed("install") or INSTALL]))
         base = user_path(manifest.model.name or "")
         return {
             "id": id,
@@ -183,7 +229,7 @@ class Bundle:
             "environment": {"LORATRAIN_PROVIDER": provider},
             "notice_url": self.provider.notice_url(),
             "settings": self.settings,
-            "gpus": self.provider.gpus * (manifest.device != "cpu"),
+            "gpus": 0 if manifest.device == "cpu" else self.provider.gpus,
             "version": manifest.stored_as,
             "recipe": self.recipe,
             "test": manifest.output.test,
@@ -191,94 +237,63 @@ class Bundle:
         }
 
     def pack(self, target: Path) -> None:
-        manifest = self.manifest
-        own = [manifest.folder(), Path(vars(manifest.shelf).get("path") or manifest.folder())]
-        members = {f"loratrain/{name}": ROOT / name for name in checkout()}
-        members = {name: path for name, path in members.items() if not any(map(path.is_relative_to, own))}
-        members |= self.files | {name: Path(name) for name in manifest.compute.files}
-
-        def safe(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-            name = Path(member.name).name
-            return None if name in (".git", "__pycache__") or re.fullmatch(r".*\.env|\.env\..*", name) else member
-
+        """Writes the bundle as a .tar.gz."""
+        members = self._package_files() | self.files
+        members |= {name: Path(name) for name in self.manifest.compute.files}
+        requirements = "\n".join([*self.requirements(), *self.typed("packages"), ""]).encode()
         with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
             for name, path in members.items():
                 if path.exists():
-                    archive.add(path, name, filter=safe)
-            text = "\n".join([*self.requirements(), *self.typed("packages"), ""]).encode()
-            (member := tarfile.TarInfo("requirements.txt")).size = len(text)
-            archive.addfile(member, io.BytesIO(text))
+                    archive.add(path, name, filter=_unless_private)
+            member = tarfile.TarInfo("requirements.txt")
+            member.size = len(requirements)
+            archive.addfile(member, io.BytesIO(requirements))
+
+    def _package_files(self) -> dict[str, Path]:
+        """The checkout, without the run folder and a folder store, which may lie in it."""
+        left_out = [self.manifest.folder()]
+        if store_path := vars(self.manifest.shelf).get("path"):
+            left_out.append(Path(store_path))
+        files = {f"loratrain/{name}": ROOT / name for name in checkout()}
+        return {name: path for name, path in files.items() if not any(map(path.is_relative_to, left_out))}
 
     def requirements(self) -> list[str]:
         extras = sorted({EXTRAS[name] for name in self.sections if name in EXTRAS})
-        if (ROOT / "pyproject.toml").exists():
-            return ["--editable ./loratrain" + f"[{','.join(extras)}]" * bool(extras)]
-        needs = [line.partition("; extra == ") for line in importlib.metadata.requires("loratrain") or []]
-        return [need for need, _, extra in needs if not extra or extra.strip("'\"") in extras]  # of a wheel
+        if not (ROOT / "pyproject.toml").exists():
+            return _requirements_of_wheel(extras)
+        brackets = f"[{','.join(extras)}]" if extras else ""
+        return [f"--editable ./loratrain{brackets}"]
+
+
+def _requirements_of_wheel(extras: list[str]) -> list[str]:
+    requirements = []
+    for line in importlib.metadata.requires("loratrain") or []:
+        requirement, _, extra = line.partition("; extra == ")
+        if not extra or extra.strip("'\"") in extras:
+            requirements.append(requirement)
+    return requirements
+
+
+def _unless_private(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """No history, cache or .env file travels."""
+    name = Path(member.name).name
+    if name in (".git", "__pycache__") or name.endswith(".env") or name.startswith(".env."):
+        return None
+    return member
 
 
 def checkout() -> list[str]:
-    """With its edits and new files, but nothing that git ignores."""
-    if (ROOT / ".git").exists():
-        listing = ["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-        return list(
-            filter(None, os.fsdecode(subprocess.run(listing, capture_output=True, check=True).stdout).split("\0"))
-        )
-    return [path.name for path in ROOT.iterdir() if not re.fullmatch(r"\..*|runs|build|dist|venv", path.name)]
+    """The package's files and folders: with its edits and new files, but nothing that git ignores."""
+    if not (ROOT / ".git").exists():
+        return [path.name for path in ROOT.iterdir() if not re.fullmatch(r"\..*|runs|build|dist|venv", path.name)]
+    command = ["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    listing = subprocess.run(command, capture_output=True, check=True).stdout
+    return [name for name in os.fsdecode(listing).split("\0") if name]
 
 
 def check_files(manifest: Manifest) -> None:
     for name in manifest.compute.files:
-        parts = Path(name).parts
-        if not Path(name).exists() or Path(name).is_absolute() or ".." in parts or not parts:
+        path = Path(name)
+        is_below = path.parts and not path.is_absolute() and ".." not in path.parts
+        if not path.exists() or not is_below:
             raise InputError(f"compute.files: {name} must be a file or a folder below {Path.cwd()}.")
-
-
-def check_credentials(manifest: Manifest, provider: Provider, seconds: float) -> None:
-    """A machine can't renew the AWS keys that it is sent, and would store nothing more once they have expired."""
-    if not provider.is_remote or "s3" not in manifest.sections(Store):
-        return
-    if getattr(provider, "instance_profile", None) or f"{INSTEAD}AWS_ACCESS_KEY_ID" in os.environ:
-        return
-    require("boto3", "s3")
-    import boto3
-    from botocore.credentials import RefreshableCredentials
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    try:
-        credentials = boto3.Session().get_credentials()
-        if not credentials or not credentials.get_frozen_credentials().token:
-            return
-    except (BotoCoreError, ClientError) as error:
-        raise Unavailable(cause(error)) from None
-    if not isinstance(credentials, RefreshableCredentials):
-        problem = "AWS_CREDENTIAL_EXPIRATION does not say when they expire. Set that"
-    elif credentials.refresh_needed(seconds):
-        within = f"the {seconds / 3600:.3g} h that it may run" if seconds < math.inf else "a run that has no cap"
-        problem = f"they expire within {within}. Lower max_hours"
-    else:
-        return
-    remedy = f"give lasting keys in {INSTEAD}AWS_ACCESS_KEY_ID and {INSTEAD}AWS_SECRET_ACCESS_KEY"
-    if hasattr(provider, "instance_profile"):
-        remedy += ", or a role in compute.aws.instance_profile"
-    raise Unavailable(f"the AWS credentials for the store are temporary, and {problem}, or {remedy}")
-
-
-def aws_variables(with_keys: bool) -> dict[str, str]:
-    """From a profile too."""
-    import boto3
-
-    session = boto3.Session()
-    found = {
-        name: os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_EC2_METADATA_DISABLED")
-    }
-    found["AWS_DEFAULT_REGION"] = session.region_name
-    if with_keys and (credentials := session.get_credentials()):
-        names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
-        found |= dict(zip(names, credentials.get_frozen_credentials(), strict=False))
-    return {name: value for name, value in found.items() if value}
-
-
-def rclone_variables(remote: str) -> dict[str, str]:
-    remotes = json.loads(subprocess.run(["rclone", "config", "dump"], capture_output=True, check=True).stdout)
-    return {f"RCLONE_CONFIG_{remote}_{name}".upper(): value for name, value in remotes.get(remote, {}).items()}

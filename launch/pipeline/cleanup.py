@@ -20,8 +20,8 @@ from loratrain.launch.pipeline.state import State, controlling
 from loratrain.launch.providers import Machine, Provider, until
 from loratrain.plugins._services import cause, warn
 
-PAUSES = (1, 5, 0)
-SAVE_SECONDS = 300
+PAUSES = (1, 5, 0)  # after each try to destroy a machine
+SAVE_SECONDS = 300  # that a running job gets to save
 
 
 def provider_of(machine: Machine) -> Provider:
@@ -30,6 +30,7 @@ def provider_of(machine: Machine) -> Provider:
 
 
 def send(provider: Provider, machine: Machine, name: str, content: dict[str, Any]) -> None:
+    """As a JSON file in the machine's workspace."""
     with tempfile.NamedTemporaryFile("w") as file:  # which only its owner can read
         json.dump(content, file, default=str)
         file.flush()
@@ -42,7 +43,8 @@ def halt(provider: Provider, machine: Machine) -> float:
 
     def has_ended() -> bool:
         status.update(json.loads(provider.get(machine, "status.json") or "{}"))
-        return status.get("exit", 0) is not None or provider.is_gone(machine)
+        is_running = "exit" in status and status["exit"] is None
+        return not is_running or provider.is_gone(machine)
 
     with contextlib.suppress(Exception):  # it may never have come up, and must be destroyed all the same
         send(provider, machine, "orders.json", {"stop": "interrupted"})
@@ -52,37 +54,45 @@ def halt(provider: Provider, machine: Machine) -> float:
 
 def release(machine: Machine, state: State | None) -> bool:
     """For a machine that no controller has been following."""
-    if (provider := provider_of(machine)).is_rented:
+    provider = provider_of(machine)
+    if provider.is_rented:  # `destroy` halts the others
         halt(provider, machine)
     return destroy(machine, state)
 
 
 def destroy(machine: Machine, state: State | None, provider: Provider | None = None) -> bool:
-    """Its record stays until the provider confirms."""
+    """Returns whether the machine is gone. Its record stays until the provider confirms that."""
     if not machine.folder.exists():
         return True
     provider = provider or provider_of(machine)
-    last_cost = machine.asked_at + (machine.seconds or math.inf) if provider.ends_itself else math.inf
-    if not provider.is_rented:  # where nothing else would end the job, and only its own time counts
-        last_cost = max(machine.asked_at, halt(provider, machine))
-    for pause in PAUSES:
-        try:
-            provider.destroy(machine)
-            problem = ""
-            break
-        except Exception as error:
-            problem = cause(error)
-            time.sleep(pause)
+    if not provider.is_rented:  # nothing else would end the job there, and only the job's own time counts
+        billed_until = max(machine.asked_at, halt(provider, machine))
+    elif provider.ends_itself:
+        billed_until = machine.cap
+    else:
+        billed_until = math.inf
+
+    problem = _destroy_with_retries(provider, machine)
     if state and (not problem or not provider.is_rented):
-        for attempt in (attempt for attempt in state.attempts if attempt.machine == machine.name):
-            attempt.ended = attempt.ended or max(attempt.began, min(time.time(), last_cost))
-        state.save()
+        state.end_attempt(machine.name, min(time.time(), billed_until))
     if problem:
         what = "may still be running and costing money" if provider.is_rented else "may still have our job"
         warn(f"{machine.name} at {machine.provider} {what}: {problem}. Run `loratrain cleanup`.")
-    else:
-        machine.forget()
-    return not problem
+        return False
+    machine.forget()
+    return True
+
+
+def _destroy_with_retries(provider: Provider, machine: Machine) -> str:
+    """Returns the last problem; empty if it worked."""
+    for pause in PAUSES:
+        try:
+            provider.destroy(machine)
+            return ""
+        except Exception as error:
+            problem = cause(error)
+            time.sleep(pause)
+    return problem
 
 
 @dataclass
@@ -98,19 +108,26 @@ class Cleanup:
 def main(argv: Sequence[str], prog: str) -> None:
     flags = tyro.cli(Cleanup, args=argv, prog=prog)
     read_early([], Config, {})  # for the providers' secrets in .env
-    machines, left = [one for one in Machine.all() if flags.forget in (None, one.name)], 0
-    for machine in machines:
-        folder, title = Path(machine.run), f"{machine.name} at {machine.provider}, of {machine.run}"
-        with controlling(folder) if (folder / "pipeline").is_dir() else contextlib.nullcontext(True) as is_orphan:
-            if not is_orphan or flags.dry_run:
-                print(f"{title}: {'would be destroyed' if is_orphan else 'its pipeline is running, so it stays'}.")
-            elif flags.forget:
-                machine.forget()
-            else:
-                is_gone = release(machine, State.read(folder))
-                print(f"{title}: {'destroyed' if is_gone else 'still there'}.")
-                left += not is_gone
+    machines = [machine for machine in Machine.all() if flags.forget in (None, machine.name)]
     if not machines:
         print("No machine is on record.")
+    left = 0
+    for machine in machines:
+        folder = Path(machine.run)
+        title = f"{machine.name} at {machine.provider}, of {machine.run}"
+        has_pipeline = (folder / "pipeline").is_dir()
+        lock = controlling(folder) if has_pipeline else contextlib.nullcontext(True)
+        with lock as is_orphan:
+            if not is_orphan:
+                print(f"{title}: its pipeline is running, so it stays.")
+            elif flags.dry_run:
+                print(f"{title}: would be destroyed.")
+            elif flags.forget:
+                machine.forget()
+            elif release(machine, State.read(folder)):
+                print(f"{title}: destroyed.")
+            else:
+                print(f"{title}: still there.")
+                left += 1
     if left:
         raise RunError(f"{left} machine(s) may still be running. See to them at the provider, then add --forget NAME.")

@@ -3,15 +3,15 @@
 The store and git say what is done, so a pipeline that is run again, here or elsewhere, goes on where it was.
 """
 
+import functools
 import itertools
 import json
-import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,16 @@ from loratrain.checkpoint.ownership import refuse_foreign
 from loratrain.launch import jobs
 from loratrain.launch.pipeline import cleanup
 from loratrain.launch.pipeline import manifest as manifests
-from loratrain.launch.pipeline.bundle import Bundle, check_credentials, check_files
-from loratrain.launch.pipeline.machines import Machines, hours_left, say
+from loratrain.launch.pipeline.bundle import Bundle, check_files
+from loratrain.launch.pipeline.machines import Machines, say
+from loratrain.launch.pipeline.plan import show_plan
 from loratrain.launch.pipeline.state import State, controlling
 from loratrain.launch.pipeline.tagging import Tagger
 from loratrain.launch.pipeline.worker import REPORT
-from loratrain.launch.providers import Fault, Machine, Unavailable
+from loratrain.launch.providers import Machine
 from loratrain.launch.providers.local import Local
-from loratrain.plugins._services import SUCCESSES, cause, final_metrics, redacted
-from loratrain.plugins.notify._notifier import EVENTS, Message, Notifier
+from loratrain.plugins._services import SUCCESSES, Result, final_metrics, redacted
+from loratrain.plugins.notify._notifier import EVENTS, Message, Notifier, describe_error
 from loratrain.plugins.stores._uploads import stored_checkpoints
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.storage import write_json
@@ -42,11 +43,17 @@ TRAINED_FILES = ("checkpoints", "adapter", "model", "metrics.jsonl", "report.htm
 def main(argv: Sequence[str], prog: str) -> None:
     manifest = manifests.read(argv, prog)
     check_files(manifest)
-    if manifest.check or manifest.dry_run:
+    if manifest.dry_run:
         validate(manifest)
-        return (
-            show_plan(manifest) if manifest.dry_run else say(f"{manifest.name}: the manifest and the data are sound.")
-        )
+        show_plan(manifest)
+    elif manifest.check:
+        validate(manifest)
+        say(f"{manifest.name}: the manifest and the data are sound.")
+    else:
+        _run(manifest)
+
+
+def _run(manifest: manifests.Manifest) -> None:
     folder = manifest.folder()
     refuse_foreign(folder)
     try:
@@ -56,14 +63,17 @@ def main(argv: Sequence[str], prog: str) -> None:
     with controlling(folder, patience=1) as is_alone:
         if not is_alone:
             raise InputError(f"Another pipeline is running in {folder}. `loratrain status` shows how far it is.")
-        left = {machine.name for machine in Machine.all()}  # by a controller that was killed
+        orphans = {machine.name for machine in Machine.of_run(folder)}  # of a controller that was killed
         try:
-            for part in (*manifest.sections(Notifier).values(), *manifest.providers().values()):
-                part.check()
+            for notifier in manifest.sections(Notifier).values():
+                notifier.check()
+            for provider in manifest.providers().values():
+                provider.check()
             Pipeline(manifest)()
         finally:  # also if this start is refused
-            for machine in (one for one in Machine.all() if one.name in left and one.run == str(folder)):
-                cleanup.release(machine, State.read(folder))
+            for machine in Machine.of_run(folder):
+                if machine.name in orphans:
+                    cleanup.release(machine, State.read(folder))
 
 
 def validate(manifest: manifests.Manifest) -> str:
@@ -77,68 +87,47 @@ def validate(manifest: manifests.Manifest) -> str:
     return manifest.recipe(dataset.fingerprint())
 
 
-def show_plan(manifest: manifests.Manifest) -> None:
-    state = State.read(manifest.folder()) or State(manifest.folder(), manifest.name)
-    compute, rates, costs = manifest.compute, [0.0], []
-    say(f"\nThe plan for {manifest.name}, in {manifest.folder()}:")
-    for number, (name, provider) in enumerate(manifest.providers().items(), 1):
-        try:
-            provider.check()
-            rates.append(hourly := provider.hourly())
-            hours = max(
-                0, min(hours_left(provider, state.spent(name), hourly), hours_left(compute, state.spent(), hourly))
-            )
-            costs.append(hourly and hourly * hours)
-            limit = f"at most {hours:.3g} h and ${costs[-1]:.2f}" if hours < math.inf else "no time limit"
-            say(f"  {number}. Train on {name}: ${hourly:.2f} an hour, {limit}.")
-            try:
-                check_credentials(manifest, provider, 3600 * hours)
-            except Unavailable as error:
-                say(f"     It would be passed over: {error}.")
-        except (InputError, Unavailable, Fault) as error:
-            rates.append(math.inf)
-            costs.append(provider.max_dollars or math.inf)
-            say(f"  {number}. Train on {name}, whose price is not known: {str(error).rstrip('.')}.")
-    steps = [
-        f"store the {manifest.output.what.replace('both', 'adapter and the full')} model in {manifest.shelf.plugin}"
-    ]
-    steps += ["test it"] * manifest.output.test + [f"tag {manifest.name}"] * manifest.is_tagged
-    say(f"  Then {', '.join(steps + ['push'] * manifest.tag.push)}.")
-    by_time = max(rates) and max(rates) * hours_left(compute, state.spent(), 0)
-    most = max(0, min(sum(costs), by_time, (compute.max_dollars or math.inf) - state.spent()[1]))
-    say(
-        f"It can cost at most ${most:.2f}."
-        if most < math.inf
-        else "Its cost has no known bound. Set compute.max_dollars."
-    )
+def _state_to_go_on_from(manifest: manifests.Manifest) -> State:
+    """The folder's, or a new one after a rejection."""
+    folder = manifest.folder()
+    state = State.read(folder)
+    if state and state.name != manifest.name and state.attempts:
+        raise InputError(f"{folder} holds {state.name}. Choose another output_dir, or leave it out.")
+    if state and state.name == manifest.name and state.status != "rejected":
+        return state
+    return State(folder, manifest.name)
 
 
 class Pipeline:
     def __init__(self, manifest: manifests.Manifest) -> None:
-        self.manifest, self.store, self.folder = manifest, manifest.shelf, manifest.folder()
-        state = State.read(self.folder)
-        if state and state.name != manifest.name and state.attempts:
-            raise InputError(f"{self.folder} holds {state.name}. Choose another output_dir, or leave it out.")
-        is_new = not state or state.status == "rejected" or state.name != manifest.name
-        self.state = State(self.folder, manifest.name) if is_new or not state else state
+        self.manifest = manifest
+        self.store = manifest.shelf
+        self.folder = manifest.folder()
+        self.state = _state_to_go_on_from(manifest)
         self.tagger = Tagger(manifest.tag) if manifest.is_tagged else None
         self.notifiers: list[Notifier] = list(manifest.sections(Notifier).values())
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}  # for the last notification, and outcome.json
 
     def __call__(self) -> None:
-        manifest, state, status = self.manifest, self.state, "failed"
-        if self.tagger and (state.tagging != manifest.name or state.status in SUCCESSES):
+        manifest = self.manifest
+        state = self.state
+        has_succeeded = state.status in SUCCESSES
+        was_tagging = state.tagging == manifest.name and not has_succeeded  # so a tag of that name may be ours
+        if self.tagger and not was_tagging:
             self.tagger.refuse_if_taken(manifest.name)
-        elif state.status in SUCCESSES:
+        elif has_succeeded:
             self.check_recipe(validate(manifest), self.connect())
-            return say(f"Nothing to do: {manifest.name} has ended as {state.status}. Raise the version for another.")
+            say(f"Nothing to do: {manifest.name} has ended as {state.status}. Raise the version for another.")
+            return
+
         state.save(status="")
         say(f"{manifest.name}, in {self.folder}. `loratrain status`, `approve` and `reject` take that folder.")
+        status = "failed"
         try:
             status = self.steps()
         except BaseException as error:
             status = "preempted" if isinstance(error, Preempted | KeyboardInterrupt) else "failed"
-            self.facts["error"] = redacted(str(error))[:1000] if isinstance(error, RunError) else cause(error)
+            self.facts["error"] = describe_error(error)
             raise
         finally:
             self.end(status)
@@ -148,16 +137,23 @@ class Pipeline:
             )
 
     def steps(self) -> str:
-        manifest, state, outcome = self.manifest, self.state, "done"
+        """Those that are still to be done. Returns the status."""
+        manifest = self.manifest
+        state = self.state
         self.recipe = validate(manifest)
         is_stored = self.check_recipe(self.recipe, self.connect())
         if state.found is None:
             state.save(found=self.ask(self.store.names))
+
+        outcome = "done"
         if not is_stored or (manifest.output.test and not self.marker(f"{manifest.stored_as}-report")):
-            state.save(phase=state.phase.replace("tagging", "starting"))  # that was of the model so far
+            if state.phase == "tagging":  # that was of a rescued model
+                state.phase = "starting"
+            state.save()
             with jobs.signals_heard() as heard:
                 machines = Machines(manifest, state, self.recipe, heard, self.tell_of_move)
-                outcome = machines()
+                outcome = machines()  # trains, stores and tests
+
         if not state.close_decisions("tagging"):
             return self.reject()
         if outcome == "exhausted":
@@ -174,72 +170,91 @@ class Pipeline:
 
     def connect(self) -> dict[str, Any]:
         """Returns the stored version's result, if there is one."""
-        if vars(self.store).get("path") == str(Path(manifests.DEFAULT_FOLDER).absolute()):
-            Path(manifests.DEFAULT_FOLDER).mkdir(exist_ok=True)
+        default_folder = Path(manifests.DEFAULT_FOLDER).absolute()
+        if vars(self.store).get("path") == str(default_folder):
+            default_folder.mkdir(exist_ok=True)
         with self.store.refusing():
-            self.store.place = self.store.patiently(lambda: self.store.connect(self.manifest.name))
+            self.store.place = self.store.with_asked_pauses(lambda: self.store.connect(self.manifest.name))
             self.store.probe()
         return self.stored_json(self.manifest.stored_as, "result.json")
 
-    def ask(self, question: Any) -> Any:
+    def ask(self, question: Callable[[], Result]) -> Result:
+        """A call to the store, with retries."""
         return self.store.persist("reach", question)
 
     def marker(self, name: str) -> dict[str, Any]:
         """Empty unless the store has verified every file of that item."""
-        return dict(self.ask(lambda: self.store.marker(name)))
+        return self.ask(lambda: self.store.marker(name))
 
     def stored_json(self, name: str, file: str) -> dict[str, Any]:
-        if not (marker := self.marker(name)):
+        """One file of an item; empty if the item is not whole."""
+        marker = self.marker(name)
+        if not marker:
             return {}
+        only_that_file = marker | {"files": {file: marker["files"][file]}}
         with tempfile.TemporaryDirectory() as scratch:
-            self.ask(lambda: self.store.download(marker | {"files": {file: marker["files"][file]}}, Path(scratch)))
+            self.ask(lambda: self.store.download(only_that_file, Path(scratch)))
             return dict(json.loads(Path(scratch, file).read_bytes()))
 
     def check_recipe(self, recipe: str, result: dict[str, Any]) -> bool:
-        """Whether all of this version's model is stored."""
+        """Refuses a stored result of another recipe. Returns whether all of this version's model is stored."""
+        if not result:
+            return False
         name = self.manifest.stored_as
-        if result and result.get("recipe") != recipe:
+        if result.get("recipe") != recipe:
             raise InputError(f"{self.store.place} has a {name} from other data or settings. Raise the version.")
-        has_two = result and self.manifest.output.what == "both" and self.marker(name)["is_adapter"]
-        return bool(result) and not (has_two and not self.marker(f"{name}-merged"))
+        if self.manifest.output.what == "both" and self.marker(name)["is_adapter"]:
+            return bool(self.marker(f"{name}-merged"))
+        return True
 
     def release_machines(self) -> None:
-        for machine in Machine.all():
-            if machine.run == str(self.folder):
-                machine.note(is_settled=True)
-                cleanup.release(machine, self.state)
+        for machine in Machine.of_run(self.folder):
+            machine.note(is_settled=True)
+            cleanup.release(machine, self.state)
 
     # --- The ways to end ---
 
     def reject(self) -> str:
         self.release_machines()
-        items = [
-            item
-            for item in self.ask(lambda: stored_checkpoints(self.store))
-            if str(item) not in (self.state.found or ())
-        ]
-        ours = {item.run for item in items if self.marker(str(item)).get("folder_name") == self.manifest.name}
-        for item in (item for item in items if item.run in {*ours, self.state.progress.get("run_id")}):
-            self.ask(lambda item=item: self.store.discard(str(item)))
-        if present := [self.folder / name for name in TRAINED_FILES if (self.folder / name).exists()]:
-            aside = next(path for n in itertools.count(1) if not (path := self.folder / f"rejected-{n}").exists())
-            aside.mkdir()
-            for path in present:  # or the next start would go on from them
-                path.rename(aside / path.name)
+        self._discard_our_checkpoints()
+        self._move_trained_files_aside()
         return "rejected"
+
+    def _discard_our_checkpoints(self) -> None:
+        """Not those that the store had before, nor another run's."""
+        there_before = self.state.found or []
+        items = [item for item in self.ask(lambda: stored_checkpoints(self.store)) if str(item) not in there_before]
+        our_runs = {item.run for item in items if self.marker(str(item)).get("folder_name") == self.manifest.name}
+        for item in items:
+            if item.run in our_runs or item.run == self.state.progress.get("run_id"):
+                self.ask(functools.partial(self.store.discard, str(item)))
+
+    def _move_trained_files_aside(self) -> None:
+        """Or the next start would go on from them."""
+        paths = [self.folder / name for name in TRAINED_FILES if (self.folder / name).exists()]
+        if not paths:
+            return
+        candidates = (self.folder / f"rejected-{number}" for number in itertools.count(1))
+        aside = next(folder for folder in candidates if not folder.exists())
+        aside.mkdir()
+        for path in paths:
+            path.rename(aside / path.name)
 
     def rescue(self, reasons: str) -> None:
         """No provider is left, so the newest checkpoint is stored as a model of its own."""
         if not any(item.step for item in self.ask(lambda: stored_checkpoints(self.store))):
             raise RunError(f"No provider is left, and nothing was trained. {reasons}.")
-        shutil.rmtree(scratch := self.folder / "pipeline" / "rescue", ignore_errors=True)
+        scratch = self.folder / "pipeline" / "rescue"
+        shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)
         bundle = Bundle(self.manifest, Local(), self.recipe)
         write_json(scratch / "job.json", bundle.job("", "local", None))
         command = [sys.executable, "-m", "loratrain.launch.pipeline.worker", "rescue"]
-        if subprocess.run(command, env=os.environ | bundle.secrets() | {"LORATRAIN_JOB": str(scratch)}).returncode:
+        environment = os.environ | bundle.secrets() | {"LORATRAIN_JOB": str(scratch)}
+        if subprocess.run(command, env=environment).returncode:
             raise RunError(f"No provider is left, and the model so far could not be stored. {reasons}.")
-        step = self.finish(json.loads((scratch / "rescued.json").read_bytes())["name"])["step"]
+        version = json.loads((scratch / "rescued.json").read_bytes())["name"]
+        step = self.finish(version)["step"]
         shutil.rmtree(scratch)
         raise Preempted(
             f"No provider is left, so step {step:,} is stored, untested. {reasons}. The same command goes on."
@@ -247,37 +262,47 @@ class Pipeline:
 
     def finish(self, version: str) -> dict[str, Any]:
         """Describes and tags what is stored. Returns its result."""
-        manifest, is_whole = self.manifest, version == self.manifest.stored_as
         result = self.stored_json(version, "result.json")
-        markers = {name: marker for name in (version, f"{version}-merged") if (marker := self.marker(name))}
         tested = self.stored_json(f"{version}-report", REPORT).get(version, {})
-        metrics = final_metrics(result) | {f"test_{name}": value for name, value in tested.items()}
-        self.facts |= {"step": result["step"], "total_steps": result["total_steps"], "metrics": metrics}
-        self.facts["location"] = f"{self.store.place}/{version}"
+        self.facts |= {
+            "step": result["step"],
+            "total_steps": result["total_steps"],
+            "metrics": final_metrics(result) | {f"test_{name}": value for name, value in tested.items()},
+            "location": f"{self.store.place}/{version}",
+        }
         say(f"The model is {self.facts['location']}.")
         if self.tagger:
-            name = f"{manifest.tag.prefix}-{version}"
-            about = {key: self.facts[key] for key in ("location", "step", "total_steps", "metrics")}
-            about |= {"status": result["status"], "fingerprints": result["fingerprints"]}
-            about["sha256"] = {item: marker["files"] for item, marker in markers.items()}
-            proof = next(
-                checksum for file, checksum in markers[version]["files"].items() if file.endswith("safetensors")
-            )
-
-            def download(folder: Path) -> None:
-                self.ask(lambda: self.store.download(markers[version], folder))
-
-            self.state.save(tagging=name)
-            text = f"{name}\n\n{redacted(yaml.safe_dump(about, sort_keys=False))}"
-            self.tagger.tag(name, text, proof, download if is_whole else None)
-            self.facts["tag"] = name
-            say(f"Tagged {name}{', and pushed it' * manifest.tag.push}.")
+            self._tag(self.tagger, version, result)
         return result
 
+    def _tag(self, tagger: Tagger, version: str, result: dict[str, Any]) -> None:
+        name = f"{self.manifest.tag.prefix}-{version}"
+        marker = self.marker(version)
+        about = {key: self.facts[key] for key in ("location", "step", "total_steps", "metrics")}
+        about["status"] = result["status"]
+        about["fingerprints"] = result["fingerprints"]
+        about["sha256"] = {version: marker["files"]}
+        if merged := self.marker(f"{version}-merged"):
+            about["sha256"][f"{version}-merged"] = merged["files"]
+        message = f"{name}\n\n{redacted(yaml.safe_dump(about, sort_keys=False))}"
+        weights_checksum = next(checksum for file, checksum in marker["files"].items() if file.endswith("safetensors"))
+
+        def download(folder: Path) -> None:
+            self.ask(lambda: self.store.download(marker, folder))
+
+        self.state.save(tagging=name)
+        is_rescued = version != self.manifest.stored_as  # and so gets no DVC pointer
+        tagger.tag(name, message, weights_checksum, None if is_rescued else download)
+        self.facts["tag"] = name
+        say(f"Tagged {name}, and pushed it." if self.manifest.tag.push else f"Tagged {name}.")
+
     def end(self, status: str) -> None:
-        progress, (hours, dollars) = self.state.progress, self.state.spent()
+        """Tells the notifiers, and writes outcome.json."""
+        progress = self.state.progress
+        hours, dollars = self.state.spent()
         facts = {"status": status, "step": progress.get("step", 0), "total_steps": progress.get("total_steps")}
-        facts |= self.facts | {"hours": round(hours, 4), "dollars": round(dollars, 4)}
+        facts |= self.facts
+        facts |= {"hours": round(hours, 4), "dollars": round(dollars, 4)}
         lines = [f"{name}: {value}" for name, value in facts.items() if name != "metrics" and value is not None]
         lines += [f"{name}: {value:.6g}" for name, value in facts.get("metrics", {}).items()]
         self.tell(EVENTS[status], status.replace("_", " "), "\n".join(lines), facts)

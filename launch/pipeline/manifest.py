@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from loratrain import InputError, limits, user_path
 from loratrain.arguments import parse, read_early
@@ -22,10 +22,13 @@ from loratrain.prepare.encoding import read_yaml
 from loratrain.prepare.storage import key
 
 PROVIDERS: dict[str, type[Provider]] = {"local": Local, "ssh": Ssh, "colab": Colab, "thunder": Thunder, "aws": Aws}
+# The setting of each built-in store that output.path fills in.
 PLACES = {"folder_store": "path", "s3": "url", "drive": "path", "hub": "repo", "wandb_store": "project"}
-OWN_KEYS = ("version", "check", "dry_run", "compute", "output", "tag", "notifications")
+OWN_KEYS = ("version", "check", "dry_run", "compute", "output", "tag", "notifications")  # not training's
 TEST_SHARE = 0.05
 DEFAULT_FOLDER = "models"
+# How the keys of the settings that shape the weights begin.
+RECIPE_KEYS = ("model.", "scratch.", "lora.", "quant.", "optim.", "batch_size", "epochs", "max_steps", "seed", "task")
 
 
 @dataclass
@@ -124,6 +127,7 @@ class Manifest(Config):
 
     @property
     def shelf(self) -> Store:
+        """The one store."""
         store: Store = next(iter(self.sections(Store).values()))
         return store
 
@@ -138,90 +142,133 @@ class Manifest(Config):
         return {name: getattr(self.compute, name) for name in self.compute.providers}
 
     def recipe(self, data: str) -> str:
-        """Of what makes the weights, as against where and how fast they are made. `data` is its fingerprint."""
-        starts = (
-            "model.",
-            "scratch.",
-            "lora.",
-            "quant.",
-            "optim.",
-            "batch_size",
-            "epochs",
-            "max_steps",
-            "seed",
-            "task",
-        )
-        changed = {name: value for name, value in self.changed().items() if name.startswith(starts)}
-        task, plain = flatten(self.objective), flatten(type(self.objective)())
-        return key(data, changed, {name: value for name, value in task.items() if value != plain[name]})
+        """A hash of what makes the weights, as against where and how fast. `data` is the data's fingerprint."""
+        changed = {name: value for name, value in self.changed().items() if name.startswith(RECIPE_KEYS)}
+        task_defaults = flatten(type(self.objective)())
+        task_changed = {name: value for name, value in flatten(self.objective).items() if value != task_defaults[name]}
+        return key(data, changed, task_changed)
 
 
 def read(argv: Sequence[str], prog: str) -> Manifest:
-    if not argv or argv[0].startswith("-"):
-        if {"-h", "--help"} & set(argv):
-            parse(["--help"], prog, Manifest)
-        if not (files := [word for word in argv if word.endswith((".yaml", ".yml"))]):
-            raise InputError(f"Name the manifest: {prog} MANIFEST.yaml. examples/manifest.yaml is one.")
-        argv = [files[0], *(word for word in argv if word is not files[0])]
-    flags = ["--config", *argv[:1], *argv[1:]]
+    file, other_words = _find_file(argv, prog)
+    flags = ["--config", file, *other_words]
+    # The store and the notifiers are plugins, whose own flags are known only once they are loaded.
     early = read_early(flags, Manifest, {"output.store": Output.store, "notifications.to": []})
     manifest = parse(flags, prog, Manifest, [*early["output.store"], *early["notifications.to"]])
-    tree = read_yaml(user_path(argv[0]))
-    manifest.given |= {"tag"} & tree.keys()
-    written = [name for name in tree.get("compute") or () if name in PROVIDERS]
-    written += [name for name in PROVIDERS if any(key.startswith(f"compute.{name}.") for key in manifest.given)]
-    manifest.compute.providers = tuple(dict.fromkeys(manifest.compute.providers or written or ["local"]))
+
+    as_written = read_yaml(user_path(file))
+    if "tag" in as_written:  # even an empty section
+        manifest.given |= {"tag"}
+    manifest.compute.providers = _providers_in_order(manifest, as_written.get("compute") or {})
     if manifest.output.test and not manifest.data.test_path and "split.test" not in manifest.given:
         manifest.split.test = TEST_SHARE
     manifest.version = manifest.version.removeprefix("v")
-    _check(manifest)
+
+    _check_names(manifest)
+    _check_store(manifest)
+    _check_notifiers(manifest)
+    _refuse_what_cannot_work(manifest)
+    _check_dvc_file(manifest.tag)
+    for name, provider in manifest.providers().items():
+        _check_provider(manifest, name, provider)
+
+    store = manifest.shelf
     if manifest.output.path:
-        setattr(manifest.shelf, PLACES[manifest.shelf.plugin], manifest.output.path)
-    if manifest.shelf.plugin == "folder_store":
-        place = vars(manifest.shelf)
-        place["path"] = str(user_path(place["path"] or DEFAULT_FOLDER).absolute())
+        setattr(store, PLACES[store.plugin], manifest.output.path)
+    if store.plugin == "folder_store":
+        settings = vars(store)
+        settings["path"] = str(user_path(settings["path"] or DEFAULT_FOLDER).absolute())
     return manifest
 
 
-def _check(manifest: Manifest) -> None:
+def _find_file(argv: Sequence[str], prog: str) -> tuple[str, list[str]]:
+    """The manifest's name, and the other words. It is the first word, or else the first YAML file."""
+    words = list(argv)
+    if words and not words[0].startswith("-"):
+        return words[0], words[1:]
+    if "-h" in words or "--help" in words:
+        parse(["--help"], prog, Manifest)
+    files = [word for word in words if word.endswith((".yaml", ".yml"))]
+    if not files:
+        raise InputError(f"Name the manifest: {prog} MANIFEST.yaml. examples/manifest.yaml is one.")
+    words.remove(files[0])
+    return files[0], words
+
+
+def _providers_in_order(manifest: Manifest, compute_as_written: dict[str, Any]) -> tuple[Any, ...]:
+    in_file = [name for name in compute_as_written if name in PROVIDERS]
+    with_settings = [name for name in PROVIDERS if any(key.startswith(f"compute.{name}.") for key in manifest.given)]
+    names = manifest.compute.providers or (in_file + with_settings) or ["local"]
+    return tuple(dict.fromkeys(names))
+
+
+def _plugin_name(name_or_file: str) -> str:
+    return Path(name_or_file).stem.replace("-", "_")
+
+
+def _check_names(manifest: Manifest) -> None:
+    """They become a git tag, and a name in the store."""
     if not manifest.version or not VERSION.fullmatch(manifest.stored_as) or manifest.stored_as.endswith(".lock"):
         raise InputError(
             "The manifest needs a version like 1.0.0. It and tag.suffix may have letters, digits and . _ -"
         )
     if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", manifest.tag.prefix):
         raise InputError("tag.prefix may have letters and digits, with . _ or - between them.")
-    stores = manifest.sections(Store)
-    if list(stores) != [Path(manifest.output.store).stem.replace("-", "_")]:
+
+
+def _check_store(manifest: Manifest) -> None:
+    if list(manifest.sections(Store)) != [_plugin_name(manifest.output.store)]:
         raise InputError("The pipeline has one store, which output.store must name. Take any out of `plugins`.")
     if manifest.output.path and manifest.shelf.plugin not in PLACES:
         raise InputError("output.path is for the built-in stores. Give yours its settings in its own section.")
     if manifest.output.path and "://" in manifest.output.path and manifest.shelf.plugin == "folder_store":
         raise InputError("output.path is a URL, and the store is a folder. Add `store: s3` to output.")
-    channels = {Path(inspect.getfile(type(one))).stem for one in manifest.sections(Notifier).values()}
-    for name in (name for name in manifest.notifications.to if Path(name).stem.replace("-", "_") not in channels):
-        raise InputError(f"notifications.to: {name} is no notifier. Take slack, discord, webhook or email.")
-    refused = {
-        "fresh and resume: it goes on from its version's checkpoints. Raise the version": manifest.fresh
-        or manifest.resume,
-        "a store's keep of 0: checkpoints travel through it": not manifest.shelf.keep,
-        "a store's own version: give the manifest's": manifest.shelf.version,
-        "export.what: give output.what": "export.what" in manifest.given,
-        "--without export or signals": {"export", "signals"} & set(manifest.without),
-        "the diloco plugin: it trains on one machine at a time": hasattr(manifest, "diloco"),
-    }
-    for what in (what for what, is_given in refused.items() if is_given):
-        raise InputError(f"The pipeline can't take {what}.")
-    pointer = Path(manifest.tag.dvc_file or "a.dvc")
-    if pointer.suffix != ".dvc" or pointer.is_absolute() or ".." in pointer.parts or str(pointer)[0] == "-":
+
+
+def _check_notifiers(manifest: Manifest) -> None:
+    notifiers = {Path(inspect.getfile(type(notifier))).stem for notifier in manifest.sections(Notifier).values()}
+    for name in manifest.notifications.to:
+        if _plugin_name(name) not in notifiers:
+            raise InputError(f"notifications.to: {name} is no notifier. Take slack, discord, webhook or email.")
+
+
+def _refuse_what_cannot_work(manifest: Manifest) -> None:
+    """Settings that `loratrain train` takes."""
+    if manifest.fresh or manifest.resume:
+        what = "fresh and resume: it goes on from its version's checkpoints. Raise the version"
+    elif not manifest.shelf.keep:
+        what = "a store's keep of 0: checkpoints travel through it"
+    elif manifest.shelf.version:
+        what = "a store's own version: give the manifest's"
+    elif "export.what" in manifest.given:
+        what = "export.what: give output.what"
+    elif "export" in manifest.without or "signals" in manifest.without:
+        what = "--without export or signals"
+    elif hasattr(manifest, "diloco"):
+        what = "the diloco plugin: it trains on one machine at a time"
+    else:
+        return
+    raise InputError(f"The pipeline can't take {what}.")
+
+
+def _check_dvc_file(tag: Tag) -> None:
+    if not tag.dvc_file:
+        return
+    path = Path(tag.dvc_file)
+    if path.suffix != ".dvc" or path.is_absolute() or ".." in path.parts or str(path).startswith("-"):
         raise InputError("tag.dvc_file must be a path below this folder that ends in .dvc.")
-    for name, provider in manifest.providers().items():
-        provider.check_settings()
-        if provider.is_rented and manifest.shelf.plugin == "drive" and not manifest.compute.install:
-            raise InputError(f"A machine at {name} has no rclone for the drive store. Install it in compute.install.")
-        if provider.is_rented and manifest.shelf.plugin == "folder_store":
-            raise InputError(f"A machine at {name} can't reach a folder here. Set output.store to s3, drive or hub.")
-        if provider.is_remote and vars(manifest.shelf).get("path") == "" and not manifest.output.path:
-            raise InputError(f"{name} needs a store that it reaches too. Give output.path: a shared folder, or S3.")
-        caps = provider.max_hours, provider.max_dollars, manifest.compute.max_hours, manifest.compute.max_dollars
-        if provider.is_rented and not any(caps):
-            raise InputError(f"compute.{name} has no cap. Give it max_hours or max_dollars.")
+
+
+def _check_provider(manifest: Manifest, name: str, provider: Provider) -> None:
+    provider.check_settings()
+    store = manifest.shelf
+    compute = manifest.compute
+    if provider.is_rented and store.plugin == "drive" and not compute.install:
+        raise InputError(f"A machine at {name} has no rclone for the drive store. Install it in compute.install.")
+    if provider.is_rented and store.plugin == "folder_store":
+        raise InputError(f"A machine at {name} can't reach a folder here. Set output.store to s3, drive or hub.")
+    if provider.is_remote and vars(store).get("path") == "" and not manifest.output.path:
+        raise InputError(f"{name} needs a store that it reaches too. Give output.path: a shared folder, or S3.")
+    has_cap = provider.max_hours or provider.max_dollars or compute.max_hours or compute.max_dollars
+    if provider.is_rented and not has_cap:
+        raise InputError(f"compute.{name} has no cap. Give it max_hours or max_dollars.")

@@ -1,7 +1,6 @@
 """What a pipeline has done, in RUN/pipeline/state.json. It is saved before each thing that must not be repeated."""
 
 import contextlib
-import fcntl
 import json
 import time
 import uuid
@@ -9,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from loratrain import InputError
 from loratrain.prepare.storage import write_json
@@ -18,6 +19,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Attempt:
+    """The use of one machine."""
+
     provider: str
     machine: str
     hourly: float
@@ -52,16 +55,29 @@ class State:
             return None
         if saved["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder} is from a newer loratrain. Upgrade this one.")
-        return cls(**saved | {"folder": folder, "attempts": [Attempt(**one) for one in saved["attempts"]]})
+        saved["folder"] = folder
+        saved["attempts"] = [Attempt(**attempt) for attempt in saved["attempts"]]
+        return cls(**saved)
 
     def save(self, **changes: Any) -> None:
+        """Sets these fields first."""
         vars(self).update(changes)
-        write_json(self.folder / "pipeline" / "state.json", {k: v for k, v in asdict(self).items() if k != "folder"})
+        content = asdict(self)
+        del content["folder"]
+        write_json(self.folder / "pipeline" / "state.json", content)
+
+    def end_attempt(self, machine: str, at: float) -> None:
+        for attempt in self.attempts:
+            if attempt.machine == machine and not attempt.ended:
+                attempt.ended = max(attempt.began, at)
+        self.save()
 
     def spent(self, provider: str | None = None) -> tuple[float, float]:
-        """Hours and dollars."""
-        counted = [attempt for attempt in self.attempts if provider in (None, attempt.provider)]
-        return sum(one.hours() for one in counted), sum(one.hours() * one.hourly for one in counted)
+        """Hours and dollars, at one provider or at all."""
+        attempts = [attempt for attempt in self.attempts if provider in (None, attempt.provider)]
+        hours = sum(attempt.hours() for attempt in attempts)
+        dollars = sum(attempt.hours() * attempt.hourly for attempt in attempts)
+        return hours, dollars
 
     @property
     def decision_file(self) -> Path:
@@ -69,36 +85,34 @@ class State:
 
     def verdict(self) -> dict[str, Any]:
         """The decision, and the step before which it is not carried out: a resume may begin further back."""
-        return dict(json.loads(self.decision_file.read_bytes())) if self.decision_file.exists() else {"stop": ""}
+        if not self.decision_file.exists():
+            return {"stop": ""}
+        return dict(json.loads(self.decision_file.read_bytes()))
 
     def decision(self) -> str:
         """approved, rejected, or nothing."""
         return str(self.verdict()["stop"])
 
     def close_decisions(self, phase: str) -> bool:
-        """False if it is rejected. From here on a rejection is refused, so that it comes in time or not at all."""
+        """Moves on to a phase in which a rejection is refused. Returns False if it is rejected already."""
         with self.deciding():
-            if self.decision() != "rejected":
-                self.save(phase=phase)
-            return self.decision() != "rejected"
+            if self.decision() == "rejected":
+                return False
+            self.save(phase=phase)
+            return True
 
-    @contextlib.contextmanager
-    def deciding(self) -> Iterator[None]:
-        with (self.folder / "pipeline" / "decision.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def deciding(self) -> filelock.BaseFileLock:
+        """A lock, so that a rejection comes in time or not at all."""
+        return filelock.FileLock(self.folder / "pipeline" / "decision.lock")
 
 
 @contextlib.contextmanager
 def controlling(folder: Path, patience: float = 0.0) -> Iterator[bool]:
-    """Whether this process has become the folder's one controller."""
-    with (folder / "pipeline" / "controller.lock").open("a") as lock:
-        deadline, has_it = time.monotonic() + patience, False
-        while not has_it:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                has_it = True
-            if time.monotonic() >= deadline:
-                break
-            time.sleep(0.05)
-        yield has_it
+    """Yields whether this process has become the folder's one controller, within `patience` seconds."""
+    lock = filelock.FileLock(folder / "pipeline" / "controller.lock")
+    with contextlib.suppress(filelock.Timeout):
+        lock.acquire(timeout=patience)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()

@@ -1,7 +1,6 @@
 """The git tag and the DVC pointer, in the repository that the pipeline is started in."""
 
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -13,16 +12,19 @@ from loratrain.launch.pipeline.manifest import Tag
 from loratrain.plugins._services import redacted
 from loratrain.prepare.storage import whole_folder
 
+ENVIRONMENT = {"GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1", "DVC_NO_ANALYTICS": "1"}  # unless they are set
+
 
 def call(*command: str, text: str = "", may_fail: bool = False, **variables: str) -> str:
-    quiet = {"GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1", "DVC_NO_ANALYTICS": "1"}
-    done = subprocess.run(
-        command, input=text, capture_output=True, encoding="utf-8", env=quiet | os.environ | variables
-    )
-    if done.returncode and not may_fail:
-        said = " ".join(redacted(done.stderr or done.stdout).split())[-500:]
-        raise RunError(f"{' '.join(command[:2])} failed: {said} Mend that, and run the same command again.")
-    return "" if done.returncode else done.stdout.removesuffix("\n")
+    """Returns what the command prints. `text` is its input. With `may_fail`, a failure gives an empty string."""
+    environment = ENVIRONMENT | os.environ | variables
+    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", env=environment)
+    if done.returncode == 0:
+        return done.stdout.removesuffix("\n")
+    if may_fail:
+        return ""
+    output = " ".join(redacted(done.stderr or done.stdout).split())[-500:]
+    raise RunError(f"{' '.join(command[:2])} failed: {output} Mend that, and run the same command again.")
 
 
 def git(*words: str, text: str = "", may_fail: bool = False, **variables: str) -> str:
@@ -35,8 +37,8 @@ class Tagger:
         self.settings = settings
         if not shutil.which("git") or not git("rev-parse", "--git-dir", may_fail=True):
             raise InputError(f"The manifest has a tag section, and {Path.cwd()} is in no git repository. Start in one.")
-        current = git("branch", "--show-current")
-        self.branch = settings.branch or current
+        checked_out = git("branch", "--show-current")
+        self.branch = settings.branch or checked_out
         if not git("rev-parse", "--verify", "--quiet", f"refs/heads/{self.branch}^{{commit}}", may_fail=True):
             raise InputError(f"There is no branch '{self.branch}' with a commit. Name one in tag.branch.")
         if not git("var", "GIT_COMMITTER_IDENT", may_fail=True):
@@ -44,13 +46,16 @@ class Tagger:
         if settings.push and settings.remote not in git("remote").split():
             raise InputError(f"tag.push is on, and there is no remote {settings.remote}. Name one in tag.remote.")
         if settings.dvc_file:
-            pointer = self.pointer = Path(settings.dvc_file)
-            if not shutil.which("dvc") or not call("dvc", "root", may_fail=True):
-                raise InputError("tag.dvc_file needs the dvc program, and a repository in which `dvc init` was run.")
-            if self.branch != current:
-                raise InputError(f"tag.dvc_file is written in this working tree, so check out {self.branch} first.")
-            if git("check-ignore", str(pointer), may_fail=True, GIT_LITERAL_PATHSPECS="0"):
-                raise InputError(f"git ignores {pointer}. Choose another tag.dvc_file.")
+            self.pointer = Path(settings.dvc_file)
+            self._check_dvc(checked_out)
+
+    def _check_dvc(self, checked_out: str) -> None:
+        if not shutil.which("dvc") or not call("dvc", "root", may_fail=True):
+            raise InputError("tag.dvc_file needs the dvc program, and a repository in which `dvc init` was run.")
+        if self.branch != checked_out:
+            raise InputError(f"tag.dvc_file is written in this working tree, so check out {self.branch} first.")
+        if git("check-ignore", str(self.pointer), may_fail=True, GIT_LITERAL_PATHSPECS="0"):
+            raise InputError(f"git ignores {self.pointer}. Choose another tag.dvc_file.")
 
     def message(self, name: str) -> str:
         """Of the tag here; empty if there is none."""
@@ -60,51 +65,77 @@ class Tagger:
         remote = self.settings.remote
         if self.message(name) or (self.settings.push and git("ls-remote", remote, f"refs/tags/{name}")):
             raise InputError(f"{name} is tagged already, and a tag is never moved. Raise the manifest's version.")
-        if self.settings.dvc_file and (model := self.pointer.with_suffix("")).exists():
+        if not self.settings.dvc_file:
+            return
+        model = self.pointer.with_suffix("")
+        if model.exists():
             is_saved = self.pointer.exists() and call("dvc", "status", "--json", str(self.pointer)) == "{}"
             if not is_saved:
                 raise InputError(f"The model would replace {model}, which DVC has no copy of. Move that away.")
 
     def tag(self, name: str, message: str, proof: str, download: Callable[[Path], None] | None) -> None:
         """`proof` is a part of the message that no other model's tag has. Without `download` there is no pointer."""
-        has_pointer = bool(self.settings.dvc_file and download)
-        if not (present := self.message(name)):
-            if has_pointer and download:
+        if not self.settings.dvc_file:
+            download = None
+        branch = f"refs/heads/{self.branch}"
+        existing = self.message(name)
+        if not existing:
+            if download:
                 self.commit_pointer(name, download)
-            git(
-                "tag", "--annotate", "--cleanup=whitespace", "--file=-", name, f"refs/heads/{self.branch}", text=message
-            )
-        elif proof not in present:
+            git("tag", "--annotate", "--cleanup=whitespace", "--file=-", name, branch, text=message)
+        elif proof not in existing:
             raise InputError(f"{name} was tagged meanwhile, for another model. Ours is stored, and has no tag.")
+
         if self.settings.push:
-            if has_pointer:
+            refs = [f"refs/tags/{name}"]
+            if download:
                 call("dvc", "push", str(self.pointer))
-            branch = [f"refs/heads/{self.branch}"] * has_pointer
-            git("push", "--atomic", "--no-follow-tags", self.settings.remote, f"refs/tags/{name}", *branch)
+                refs.append(branch)
+            git("push", "--atomic", "--no-follow-tags", self.settings.remote, *refs)
 
     def commit_pointer(self, name: str, download: Callable[[Path], None]) -> None:
-        """By an index of its own, so that nothing else that the user has changed or staged gets in."""
-        model, head = self.pointer.with_suffix(""), git("rev-parse", f"refs/heads/{self.branch}")
+        """Adds the model to DVC, and commits its pointer. Nothing else that the user has changed or staged gets in."""
+        branch = f"refs/heads/{self.branch}"
+        head = git("rev-parse", branch)
+        model = self.pointer.with_suffix("")
         with whole_folder(model) as folder:
             download(folder)
         call("dvc", "add", str(model))
-        prefix, ignore = git("rev-parse", "--show-prefix"), model.with_name(".gitignore")
+
+        prefix = git("rev-parse", "--show-prefix")  # of the working folder in the repository
         contents = {self.pointer: self.pointer.read_text(encoding="utf-8")}
-        ignored = git("show", f"{head}:{prefix}{ignore}", may_fail=True).splitlines()
-        written = ignore.read_text(encoding="utf-8").splitlines() if ignore.exists() else []
-        for line in (line for line in written if re.sub(r"\\", "", line) == f"/{model.name}" and line not in ignored):
-            contents[ignore] = "\n".join([*ignored, line, ""])
-        with tempfile.TemporaryDirectory() as scratch:
-            index = str(Path(scratch, "index"))
-            git("read-tree", head, GIT_INDEX_FILE=index)
-            entries = "".join(
-                f"100644 {git('hash-object', '-w', '--stdin', text=text)}\t{prefix}{path}\n"
-                for path, text in contents.items()
-            )
-            git("update-index", "--index-info", text=entries, GIT_INDEX_FILE=index)
-            tree = git("write-tree", GIT_INDEX_FILE=index)
-        if tree != git("rev-parse", f"{head}^{{tree}}"):
-            if git("branch", "--show-current") == self.branch:
-                git("update-index", "--index-info", text=entries)
-            commit = git("commit-tree", tree, "-p", head, "-m", f"Point DVC at {name}")
-            git("update-ref", "-m", name, f"refs/heads/{self.branch}", commit, head)
+        contents |= _gitignore_with(model, head, prefix)
+        entries = "".join(_index_entry(f"{prefix}{path}", text) for path, text in contents.items())
+        tree = _tree_with(head, entries)
+        if tree == git("rev-parse", f"{head}^{{tree}}"):  # it was committed before a kill
+            return
+        if git("branch", "--show-current") == self.branch:  # or the user's index would undo the commit
+            git("update-index", "--index-info", text=entries)
+        commit = git("commit-tree", tree, "-p", head, "-m", f"Point DVC at {name}")
+        git("update-ref", "-m", name, branch, commit, head)
+
+
+def _gitignore_with(model: Path, head: str, prefix: str) -> dict[Path, str]:
+    """The committed .gitignore, with the line that DVC wrote for the model. Empty if it needs no change."""
+    path = model.with_name(".gitignore")
+    committed = git("show", f"{head}:{prefix}{path}", may_fail=True).splitlines()
+    on_disk = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    for line in reversed(on_disk):
+        if line.replace("\\", "") == f"/{model.name}" and line not in committed:
+            return {path: "\n".join([*committed, line, ""])}
+    return {}
+
+
+def _index_entry(path: str, text: str) -> str:
+    """Stores a file in git, and returns its line for `git update-index`."""
+    blob = git("hash-object", "-w", "--stdin", text=text)
+    return f"100644 {blob}\t{path}\n"
+
+
+def _tree_with(head: str, entries: str) -> str:
+    """The commit's tree with these changes, made in an index of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        index = str(Path(scratch, "index"))
+        git("read-tree", head, GIT_INDEX_FILE=index)
+        git("update-index", "--index-info", text=entries, GIT_INDEX_FILE=index)
+        return git("write-tree", GIT_INDEX_FILE=index)

@@ -1,8 +1,10 @@
 """Where the pipeline trains. A provider is one dataclass: its fields are its part of the manifest's `compute`."""
 
 import json
+import math
 import os
 import shutil
+import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -14,6 +16,7 @@ from loratrain.prepare.storage import write_json
 
 AGENT = "loratrain/launch/pipeline/agent.py"
 UNPACK = "rm -rf loratrain files plugins && tar -xzf bundle.tar.gz && rm bundle.tar.gz"
+SLOWEST_UPLOAD = 1e5  # bytes a second, for timeouts
 Found = TypeVar("Found")
 
 
@@ -26,7 +29,7 @@ class Fault(Exception):
 
 
 def records() -> Path:
-    """Not in the cache or a run folder, which get deleted."""
+    """The folder of the machines' records. Not in the cache or a run folder, which get deleted."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return home / "loratrain" / "machines"
 
@@ -49,7 +52,13 @@ class Machine:
     def folder(self) -> Path:
         return records() / self.name
 
+    @property
+    def cap(self) -> float:
+        """When its time is up, by time.time(). Infinite if it has no cap."""
+        return self.asked_at + (self.seconds or math.inf)
+
     def note(self, **facts: Any) -> None:
+        """Adds to its facts, and saves its record."""
         self.facts |= facts
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_json(self.folder / "machine.json", asdict(self))
@@ -60,6 +69,10 @@ class Machine:
     @classmethod
     def all(cls) -> list["Machine"]:
         return [cls(**json.loads(path.read_bytes())) for path in sorted(records().glob("*/machine.json"))]
+
+    @classmethod
+    def of_run(cls, folder: Path) -> list["Machine"]:
+        return [machine for machine in cls.all() if machine.run == str(folder)]
 
 
 @dataclass
@@ -115,8 +128,15 @@ class Provider:
         """Returns only once it costs nothing more. It may not exist, and `create` may have been cut short."""
 
 
+def start_detached(command: list[str]) -> subprocess.Popen[bytes]:
+    """A process that outlives this one, and that a Ctrl-C here does not reach."""
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
 def until(deadline: float, look: Callable[[], Found], pause: float = 2.0) -> Found:
-    """Looks at least once."""
+    """Repeats `look` until it finds something, or until the deadline. Looks at least once."""
     while not (found := look()) and time.time() < deadline:
         time.sleep(pause)
     return found

@@ -62,15 +62,13 @@ class Aws(OverSsh):
 
     @contextlib.contextmanager
     def client(self, service: str = "ec2") -> Iterator[Any]:
+        """A boto3 client whose errors become ours."""
         from botocore import exceptions
 
         try:
             yield _client(service, self.region)
         except exceptions.ClientError as error:
-            code, status = error.response["Error"]["Code"], error.response["ResponseMetadata"]["HTTPStatusCode"]
-            passes = status >= 500 or code == "RequestLimitExceeded"
-            kind = NoRoom if code in NO_ROOM + NO_ROOM_IN_SUBNET else Fault if passes else Unavailable
-            raise kind(f"{code}: {error.response['Error'].get('Message')}") from None
+            raise _our_error(error.response) from None
         except (exceptions.NoCredentialsError, exceptions.NoRegionError, exceptions.ProfileNotFound) as error:
             raise Unavailable(cause(error)) from None
         except exceptions.BotoCoreError as error:
@@ -78,28 +76,51 @@ class Aws(OverSsh):
 
     def prices(self) -> dict[str, float]:
         """By zone, the cheapest first."""
-        query = {"InstanceTypes": [self.instance_type], "ProductDescriptions": ["Linux/UNIX"]}
         with self.client() as ec2:
-            history = ec2.describe_spot_price_history(**query, StartTime=datetime.datetime.now(datetime.UTC))
+            history = ec2.describe_spot_price_history(
+                InstanceTypes=[self.instance_type],
+                ProductDescriptions=["Linux/UNIX"],
+                StartTime=datetime.datetime.now(datetime.UTC),
+            )
         prices = {entry["AvailabilityZone"]: float(entry["SpotPrice"]) for entry in history["SpotPriceHistory"]}
         if not prices:
             raise Unavailable(f"no zone has a spot {self.instance_type}")
         return dict(sorted(prices.items(), key=lambda pair: pair[1]))
 
     def hourly(self) -> float:
-        self.rate = self.max_price or max(0.01, round(PRICE_MARGIN * max(self.prices().values()), 4))
+        if self.max_price:
+            self.rate = self.max_price
+        else:
+            dearest = max(self.prices().values())
+            self.rate = max(0.01, round(PRICE_MARGIN * dearest, 4))
         return self.rate
 
     def create(self, machine: Machine) -> None:
+        request = self._launch_request(machine)
+        places = self._places()
+        for number, place in enumerate(places):
+            try:
+                with self.client() as ec2:
+                    machine.note(region=ec2.meta.region_name)  # the default may be another at the clean-up
+                    launched = ec2.run_instances(**request, **place, ClientToken=f"{machine.name}-{number}")
+            except NoRoom:
+                if number == len(places) - 1:
+                    raise
+            else:
+                machine.note(id=launched["Instances"][0]["InstanceId"])
+                return
+
+    def _places(self) -> list[dict[str, Any]]:
+        """Where to try, in order."""
+        if self.subnets:
+            return [{"SubnetId": subnet} for subnet in self.subnets]
+        return [{"Placement": {"AvailabilityZone": zone}} for zone in self.prices()]
+
+    def _launch_request(self, machine: Machine) -> dict[str, Any]:
         with self.client("ssm") as ssm:
             image = self.image or ssm.get_parameter(Name=IMAGE)["Parameter"]["Value"]
         with self.client() as ec2:
-            (about,) = ec2.describe_images(ImageIds=[image])["Images"]
-        first_boot: dict[str, Any] = {"ssh_authorized_keys": [self.new_key(machine)]}
-        if machine.seconds:
-            # Not `shutdown +N`, which bars logins for its last five minutes: the job saves and is fetched in those.
-            timer = ["systemd-run", f"--on-active={math.ceil(machine.seconds)}s", "--timer-property=AccuracySec=1s"]
-            first_boot["runcmd"] = [[*timer, "systemctl", "poweroff"]]
+            (about_image,) = ec2.describe_images(ImageIds=[image])["Images"]
         spot = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate", "MaxPrice": str(self.rate)}
         disk = {"VolumeSize": self.disk_gb, "VolumeType": "gp3", "DeleteOnTermination": True}
         request = {
@@ -111,19 +132,25 @@ class Aws(OverSsh):
             "InstanceMarketOptions": {"MarketType": "spot", "SpotOptions": spot},
             "MetadataOptions": {"HttpTokens": "required"},
             "SecurityGroupIds": [self.security_group],
-            "BlockDeviceMappings": [{"DeviceName": about["RootDeviceName"], "Ebs": disk}],
+            "BlockDeviceMappings": [{"DeviceName": about_image["RootDeviceName"], "Ebs": disk}],
             "TagSpecifications": [{"ResourceType": "instance", "Tags": [{"Key": TAG, "Value": machine.name}]}],
-            "UserData": f"#cloud-config\n{json.dumps(first_boot)}\n",
-        } | ({"IamInstanceProfile": {"Name": self.instance_profile}} if self.instance_profile else {})
-        places: list[dict[str, Any]] = [{"SubnetId": subnet} for subnet in self.subnets]
-        places = places or [{"Placement": {"AvailabilityZone": zone}} for zone in self.prices()]
-        for number, place in enumerate(places):
-            with contextlib.suppress(*[NoRoom] * (number + 1 < len(places))), self.client() as ec2:
-                machine.note(region=ec2.meta.region_name)  # the default may be another at the clean-up
-                made = ec2.run_instances(**request, **place, ClientToken=f"{machine.name}-{number}")
-                return machine.note(id=made["Instances"][0]["InstanceId"])
+            "UserData": f"#cloud-config\n{json.dumps(self._first_boot(machine))}\n",
+        }
+        if self.instance_profile:
+            request["IamInstanceProfile"] = {"Name": self.instance_profile}
+        return request
+
+    def _first_boot(self, machine: Machine) -> dict[str, Any]:
+        """For cloud-init: our key, and a timer that powers the machine off at its cap."""
+        config: dict[str, Any] = {"ssh_authorized_keys": [self.new_key(machine)]}
+        if machine.seconds:
+            # Not `shutdown +N`, which bars logins for its last five minutes: the job saves and is fetched in those.
+            timer = ["systemd-run", f"--on-active={math.ceil(machine.seconds)}s", "--timer-property=AccuracySec=1s"]
+            config["runcmd"] = [[*timer, "systemctl", "poweroff"]]
+        return config
 
     def instances(self, machine: Machine) -> list[dict[str, Any]]:
+        """Found by its tag, since the answer with its id may have been lost."""
         self.region = machine.facts["region"]
         with self.client() as ec2:
             found = ec2.describe_instances(Filters=[{"Name": f"tag:{TAG}", "Values": [machine.name]}])
@@ -146,13 +173,26 @@ class Aws(OverSsh):
         return all(instance["State"]["Name"] not in ("pending", "running") for instance in self.instances(machine))
 
     def destroy(self, machine: Machine) -> None:
-        if "region" in machine.facts:
-            deadline = 0 if "address" in machine.facts else machine.asked_at + LISTING_SECONDS
-            if found := until(deadline, lambda: self.instances(machine)):
-                with self.client() as ec2:
-                    ec2.terminate_instances(InstanceIds=[instance["InstanceId"] for instance in found])
-            elif "id" in machine.facts and time.time() < machine.asked_at + (machine.seconds or math.inf):
-                raise Fault(f"these credentials don't see {machine.facts['id']}, which may also have ended long ago")
+        if "region" not in machine.facts:  # it was never asked for
+            return
+        was_listed = "address" in machine.facts
+        deadline = 0 if was_listed else machine.asked_at + LISTING_SECONDS
+        instances = until(deadline, lambda: self.instances(machine))
+        if instances:
+            with self.client() as ec2:
+                ec2.terminate_instances(InstanceIds=[instance["InstanceId"] for instance in instances])
+        elif "id" in machine.facts and time.time() < machine.cap:
+            raise Fault(f"these credentials don't see {machine.facts['id']}, which may also have ended long ago")
+
+
+def _our_error(response: dict[str, Any]) -> Exception:
+    code = response["Error"]["Code"]
+    text = f"{code}: {response['Error'].get('Message')}"
+    if code in NO_ROOM + NO_ROOM_IN_SUBNET:
+        return NoRoom(text)
+    if response["ResponseMetadata"]["HTTPStatusCode"] >= 500 or code == "RequestLimitExceeded":
+        return Fault(text)
+    return Unavailable(text)
 
 
 @functools.cache

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Literal
 
 from loratrain import InputError, limits
-from loratrain.launch.providers import AGENT, UNPACK, Fault, Machine, Provider, Unavailable
+from loratrain.launch.providers import (
+    AGENT,
+    SLOWEST_UPLOAD,
+    UNPACK,
+    Fault,
+    Machine,
+    Provider,
+    Unavailable,
+    start_detached,
+)
 
 # The CLI keeps this code in its history, so it holds nothing of the user's.
 KERNEL = """
@@ -23,7 +32,7 @@ at_the_cap.daemon = True
 at_the_cap.start()
 subprocess.run({script!r}, shell=True)
 """
-LONGEST = 24 * 3600
+LONGEST = 24 * 3600  # seconds, for a runtime without a cap
 REFUSAL = re.compile(r"(Allocation refused|Backend rejected accelerator).*")
 
 
@@ -55,31 +64,40 @@ class Colab(Provider):
         return ["colab", "--auth", self.auth, verb, "-s", machine.name, *map(str, words)]
 
     def colab(self, machine: Machine, verb: str, *words: object, seconds: float = 300) -> str:
-        command, nothing = self.command(machine, verb, *words), subprocess.DEVNULL
+        """Runs the program, and returns its output."""
         try:
             done = subprocess.run(
-                command, stdin=nothing, capture_output=True, text=True, timeout=seconds, start_new_session=True
+                self.command(machine, verb, *words),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=seconds,
+                start_new_session=True,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Fault(f"colab {verb}: {error}") from None
-        said = done.stdout + done.stderr  # it prints some failures to one, and some to the other
-        if done.returncode:
-            refusal = REFUSAL.search(said)
-            if refusal:
-                raise Unavailable(f"colab {verb}: {refusal[0][:300]}")
-            raise Fault(f"colab {verb}: {said.strip()[-300:]}")
-        return said
+        output = done.stdout + done.stderr  # it prints some failures to one, and some to the other
+        if done.returncode == 0:
+            return output
+        if refusal := REFUSAL.search(output):
+            raise Unavailable(f"colab {verb}: {refusal[0][:300]}")
+        raise Fault(f"colab {verb}: {output.strip()[-300:]}")
 
     def create(self, machine: Machine) -> None:
-        self.colab(machine, "new", "--gpu", self.gpu, *["--high-mem"] * self.high_mem, seconds=900)
+        flags = ["--gpu", self.gpu]
+        if self.high_mem:
+            flags.append("--high-mem")
+        self.colab(machine, "new", *flags, seconds=900)
 
     def put(self, machine: Machine, file: Path, name: str) -> None:
-        self.colab(machine, "upload", file, f"/content/{name}", seconds=300 + file.stat().st_size / 1e5)
+        seconds = 300 + file.stat().st_size / SLOWEST_UPLOAD
+        self.colab(machine, "upload", file, f"/content/{name}", seconds=seconds)
 
     def get(self, machine: Machine, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "file")
             try:
-                self.colab(machine, "download", f"/content/{name}", file := Path(scratch, "file"))
+                self.colab(machine, "download", f"/content/{name}", file)
             except Fault as error:
                 if "File or directory not found" in str(error):
                     return b""
@@ -89,9 +107,9 @@ class Colab(Provider):
     def start(self, machine: Machine) -> None:
         seconds = round(machine.asked_at + (machine.seconds or LONGEST) - time.time())
         script = f"chmod 600 secrets.json && {UNPACK} && python3 -I {AGENT} . >agent.log 2>&1"  # it starts in /content
-        (code := machine.folder / "kernel.py").write_text(KERNEL.format(seconds=seconds, script=script))
-        command, quiet = self.command(machine, "exec", "-f", code, "--timeout", seconds + 600), subprocess.DEVNULL
-        self.waiting = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+        code = machine.folder / "kernel.py"
+        code.write_text(KERNEL.format(seconds=seconds, script=script))
+        self.waiting = start_detached(self.command(machine, "exec", "-f", code, "--timeout", seconds + 600))
 
     def is_gone(self, machine: Machine) -> bool:
         return f"Session '{machine.name}' not found" in self.colab(machine, "status")  # which exits with 0

@@ -1,17 +1,19 @@
 """This machine. Nothing travels or is installed."""
 
-import fcntl
 import shutil
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 from loratrain import limits
 from loratrain.launch.jobs import ROOT
-from loratrain.launch.providers import AGENT, Machine, Provider
+from loratrain.launch.providers import AGENT, Machine, Provider, start_detached
 from loratrain.prepare.storage import whole_file
+
+START_SECONDS = 10  # that a new agent may need to take its lock
 
 
 @dataclass
@@ -23,7 +25,8 @@ class Local(Provider):
     price: float = limits(0.0, 0)
     """Dollars an hour, if you count any."""
 
-    is_rented = is_remote = False
+    is_rented = False
+    is_remote = False
 
     def hourly(self) -> float:
         return self.price
@@ -41,18 +44,16 @@ class Local(Provider):
         return path.read_bytes() if path.exists() else b""
 
     def start(self, machine: Machine) -> None:
-        command = [sys.executable, "-I", str(ROOT / AGENT.partition("/")[2]), str(self.workspace(machine))]
-        quiet = subprocess.DEVNULL
-        self.agent = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+        script = ROOT / AGENT.removeprefix("loratrain/")
+        self.agent = start_detached([sys.executable, "-I", str(script), str(self.workspace(machine))])
         machine.note(started_at=time.time())
 
     def is_gone(self, machine: Machine) -> bool:
         """A living agent holds the lock."""
-        try:
-            with (self.workspace(machine) / "agent.lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except FileNotFoundError:
+        if not self.workspace(machine).is_dir():
             return True
-        return bool(time.time() > machine.facts.get("started_at", 0) + 10)
+        try:
+            with filelock.FileLock(self.workspace(machine) / "agent.lock", timeout=0):
+                return bool(time.time() > machine.facts.get("started_at", 0) + START_SECONDS)
+        except filelock.Timeout:
+            return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from loratrain import InputError, limits
-from loratrain.launch.providers import AGENT, UNPACK, Fault, Machine, Provider, Unavailable
+from loratrain.launch.providers import AGENT, SLOWEST_UPLOAD, UNPACK, Fault, Machine, Provider, Unavailable
 
 ALWAYS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10", "StrictHostKeyChecking=accept-new")
 
@@ -33,15 +33,21 @@ class OverSsh(Provider):
 
     def way_in(self, machine: Machine) -> list[str]:
         """ssh's arguments, with the host last."""
-        own = [f'UserKnownHostsFile="{machine.folder}/known_hosts"', f"Port={machine.facts.get('port', 22)}"]
-        options = [word for option in (*own, "IdentitiesOnly=yes", "User=ubuntu") for word in ("-o", option)]
-        return [*options, "-o", "ForwardAgent=no", "-i", str(machine.folder / "key"), "--", machine.facts["address"]]
+        options = _as_flags(
+            f'UserKnownHostsFile="{machine.folder}/known_hosts"',
+            f"Port={machine.facts.get('port', 22)}",
+            "IdentitiesOnly=yes",
+            "User=ubuntu",
+            "ForwardAgent=no",
+        )
+        return [*options, "-i", str(machine.folder / "key"), "--", machine.facts["address"]]
 
     def shell(self, machine: Machine, script: str, content: IO[bytes] | None = None, seconds: float = 120) -> bytes:
-        options = [word for option in (*self.ssh_options, *ALWAYS, "LogLevel=ERROR") for word in ("-o", option)]
+        """Runs a script on the machine, with `content` as its input. Returns its output."""
+        options = _as_flags(*self.ssh_options, *ALWAYS, "LogLevel=ERROR")  # ssh takes the first value of each
         command = ["ssh", *options, *self.way_in(machine), f"sh -c {shlex.quote(script)}"]
+        stdin = content or subprocess.DEVNULL
         try:
-            stdin = content or subprocess.DEVNULL
             done = subprocess.run(command, stdin=stdin, capture_output=True, timeout=seconds, start_new_session=True)
         except subprocess.TimeoutExpired:
             raise Fault(f"ssh got no answer in {seconds:g} seconds") from None
@@ -50,28 +56,38 @@ class OverSsh(Provider):
         return done.stdout
 
     def workspace(self, machine: Machine) -> str:
+        """Quoted for the shell."""
         return shlex.quote(f"{self.folder.removeprefix('~/')}/{machine.workspace}")
 
     def lets_us_in(self, machine: Machine) -> bool:
         try:
-            return self.shell(machine, "true") is not None
+            self.shell(machine, "true")
         except Fault:
             return False
+        return True
 
     def put(self, machine: Machine, file: Path, name: str) -> None:
-        script = f"umask 077 && mkdir -p {self.workspace(machine)} && cd {self.workspace(machine)} && cat > {name}.part"
-        script += f' && [ "$(wc -c < {name}.part)" -eq {file.stat().st_size} ] && mv {name}.part {name}'
+        size = file.stat().st_size
+        steps = [
+            "umask 077",
+            f"mkdir -p {self.workspace(machine)}",
+            f"cd {self.workspace(machine)}",
+            f"cat > {name}.part",
+            f'[ "$(wc -c < {name}.part)" -eq {size} ]',  # a broken connection looks like the end of the input
+            f"mv {name}.part {name}",
+        ]
         with file.open("rb") as content:
-            self.shell(machine, script, content, 120 + file.stat().st_size / 1e5)
+            self.shell(machine, " && ".join(steps), content, seconds=120 + size / SLOWEST_UPLOAD)
 
     def get(self, machine: Machine, name: str) -> bytes:
-        """After a mark, since a login script may print too."""
-        said = self.shell(machine, f"echo {machine.name}; cat {self.workspace(machine)}/{name} 2>/dev/null; true")
-        return said.partition(f"{machine.name}\n".encode())[2]
+        """The file is printed after a mark, since a login script may print too."""
+        output = self.shell(machine, f"echo {machine.name}; cat {self.workspace(machine)}/{name} 2>/dev/null; true")
+        _, _, content = output.partition(f"{machine.name}\n".encode())
+        return content
 
     def start(self, machine: Machine) -> None:
         agent = f"(setsid nohup python3 -I {AGENT} . </dev/null >agent.log 2>&1 &)"
-        self.shell(machine, f"cd {self.workspace(machine)} && command -v python3 && {UNPACK} && {agent}", None, 3600)
+        self.shell(machine, f"cd {self.workspace(machine)} && command -v python3 && {UNPACK} && {agent}", seconds=3600)
 
 
 @dataclass
@@ -103,5 +119,13 @@ class Ssh(OverSsh):
 
     def destroy(self, machine: Machine) -> None:
         """Only our workspace. Its run folder stays while it may hold the only copy of a checkpoint."""
-        doomed = "" if machine.facts.get("is_settled") else "/secrets.json"
-        self.shell(machine, f"rm -rf {self.workspace(machine)}{doomed}")
+        workspace = self.workspace(machine)
+        target = workspace if machine.facts.get("is_settled") else f"{workspace}/secrets.json"
+        self.shell(machine, f"rm -rf {target}")
+
+
+def _as_flags(*options: str) -> list[str]:
+    flags = []
+    for option in options:
+        flags += ["-o", option]
+    return flags
