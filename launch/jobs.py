@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from loratrain import InputError, cores
+from loratrain import InputError, Preempted, cores
 from loratrain.config import Config
 from loratrain.plugins.signals import STOP_SIGNALS, signals_to_catch
 from loratrain.plugins.stores._store import Store
@@ -26,14 +26,18 @@ PR_SET_PDEATHSIG = 1
 
 def train_command(ranks: int, meeting: Sequence[str] = ()) -> list[str]:
     """`meeting` has torchrun's flags for several nodes."""
+    script = str(ROOT / "train.py")
+    if ranks <= 1 and not meeting:
+        return [sys.executable, script]
     torchrun = ["-m", "torch.distributed.run", *(meeting or ON_LOOPBACK.split()), "--nproc-per-node", str(ranks)]
     torchrun += ["--signals-to-handle", ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGQUIT))]
-    return [sys.executable, *torchrun * (ranks > 1 or bool(meeting)), str(ROOT / "train.py")]
+    return [sys.executable, *torchrun, script]
 
 
 def cards() -> list[str]:
     """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. Without importing torch."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         return [card for card in visible.replace(" ", "").split(",") if card not in ("", "-1")]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -41,22 +45,31 @@ def cards() -> list[str]:
     return []
 
 
+def cards_for(device: str) -> list[str]:
+    return [] if device == "cpu" else cards()
+
+
 def shares(jobs: int, ranks: int, device: str) -> list[dict[str, str]]:
     """For each of several jobs, the variables that give it cards of its own, and its share of the cores."""
-    present = cards() if device != "cpu" else []
+    present = cards_for(device)
     if present and jobs * ranks > len(present):
         need = f"{jobs} jobs need {jobs * ranks} GPUs, and there are {len(present)}"
         raise InputError(f"{need}. Use fewer jobs or ranks, or --device cpu.")
     threads = str(max(1, cores() // (jobs * ranks)))
-    own = [",".join(present[job * ranks : (job + 1) * ranks]) for job in range(jobs)]
-    return [{"OMP_NUM_THREADS": threads} | ({"CUDA_VISIBLE_DEVICES": part} if part else {}) for part in own]
+    environments = [{"OMP_NUM_THREADS": threads} for _ in range(jobs)]
+    if present:
+        for job, environment in enumerate(environments):
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(present[job * ranks : (job + 1) * ranks])
+    return environments
 
 
 def own_folder(config: Config, folder: Path) -> list[str]:
     """The flags for one of several runs. A store would otherwise take each sweep's trial-000 for the same run."""
-    stores = config.sections(Store).items()
-    names = [f"{key}.run_name={store.run_name or folder.resolve().parent.name}-{folder.name}" for key, store in stores]
-    return [as_variables(word) for word in ("--output-dir", str(folder), *names)]
+    words = ["--output-dir", str(folder)]
+    for key, store in config.sections(Store).items():
+        group = store.run_name or folder.resolve().parent.name
+        words.append(f"{key}.run_name={group}-{folder.name}")
+    return [as_variables(word) for word in words]
 
 
 def result_in(folder: Path) -> dict[str, Any]:
@@ -70,12 +83,15 @@ class Job:
     """It writes to a file, not a pipe, and gets SIGTERM if this process dies: so it can always still save."""
 
     def __init__(self, command: Sequence[Any], log: Path, environment: Mapping[str, str]) -> None:
-        self.log, self.unfinished_line, self.is_stopping = log, b"", False
+        self.log = log
+        self.unfinished_line = b""
+        self.is_stopping = False
         self.is_torchrun = "torch.distributed.run" in command
         log.parent.mkdir(parents=True, exist_ok=True)
         prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as file:
-            self.start = self.read_to = file.tell()
+            self.start = file.tell()  # earlier starts have written up to here
+            self.read_to = self.start
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 stdin=subprocess.DEVNULL,
@@ -90,13 +106,21 @@ class Job:
         """Past torchrun to its ranks. SLURM signals every process too, and at a second signal torchrun kills them."""
         if self.process.poll() is not None:
             return
-        ranks: list[str] = []
-        with contextlib.suppress(OSError):
-            lists = Path(f"/proc/{self.process.pid}/task").glob("*/children") if self.is_torchrun else ()
-            ranks = [pid for path in lists for pid in path.read_text().split()]
-        for pid in ranks or [str(self.process.pid)]:
+        for pid in self._ranks() or [self.process.pid]:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), number)
+                os.kill(pid, number)
+
+    def _ranks(self) -> list[int]:
+        """The process ids of torchrun's children."""
+        if not self.is_torchrun:
+            return []
+        pids: list[int] = []
+        try:
+            for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+                pids += map(int, path.read_text().split())
+        except OSError:
+            return []
+        return pids
 
     def new_lines(self) -> list[str]:
         with self.log.open("rb") as file:
@@ -110,11 +134,16 @@ class Job:
 
     def exit_status(self) -> int:
         """0, 2, 75 or 1. torchrun itself exits with 1, and names the status of the rank that ended first."""
-        first = re.findall(r"failed \(exitcode: (-?\d+)\)", self.output()) if self.is_torchrun else []
-        status = int(first[0]) if first and self.process.returncode == 1 else self.process.returncode
-        if self.is_stopping and status not in (0, 2) and not re.search("(?m)^error: (?!SIG)", self.output()):
-            return 75  # the signal came before it could be caught, or torchrun had one too
-        return status if status in (0, 2, 75) else 1
+        output = self.output()
+        status = self.process.returncode
+        first_failure = re.search(r"failed \(exitcode: (-?\d+)\)", output)
+        if self.is_torchrun and status == 1 and first_failure:
+            status = int(first_failure[1])
+        if status in (0, InputError.exit_status, Preempted.exit_status):
+            return status
+        if self.is_stopping and not re.search("(?m)^error: (?!SIG)", output):
+            return Preempted.exit_status  # the signal came before it could be caught, or torchrun had one too
+        return 1
 
     def error(self) -> str:
         """Why it ended: its own one message, if it gave any."""
@@ -141,4 +170,5 @@ def pass_on(heard: list[int], jobs: Sequence[Job]) -> None:
             job.send_signal(signal.SIGINT)
         elif heard and not job.is_stopping:
             job.send_signal(signal.SIGTERM)
-        job.is_stopping |= bool(heard)
+        if heard:
+            job.is_stopping = True

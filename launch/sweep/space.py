@@ -3,7 +3,9 @@
 Every search works on quantiles, from 0 to 1. A parameter's distribution turns one into a value.
 """
 
+import bisect
 import contextlib
+import itertools
 import math
 import random
 import re
@@ -22,7 +24,9 @@ MOST_TRIALS = 10_000
 RANDOM_TRIALS = 5  # with which Bayesian search begins
 KEYS = ("method", "metric", "parameters", "command", "run_cap", "program", "name", "description", "project", "entity")
 ONLY_AT_WANDB = ("early_terminate", "controller", "scheduler", "job")
-DISTRIBUTIONS: dict[str, Callable[[float, float, float], float]] = {  # of the quantile, and min and max or mu and sigma
+PARAMETER_KEYS = ("value", "values", "probabilities", "distribution", "min", "max", "q", "mu", "sigma")
+# Each takes the quantile u, and then min and max, or mu and sigma.
+DISTRIBUTIONS: dict[str, Callable[[float, float, float], float]] = {
     "uniform": lambda u, a, b: a + u * (b - a),
     "log_uniform": lambda u, a, b: math.exp(a + u * (b - a)),
     "log_uniform_values": lambda u, a, b: math.exp(math.log(a) + u * math.log(b / a)),
@@ -39,53 +43,78 @@ class Parameter:
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.weights = [float(weight) for weight in spec.get("probabilities", [])]
-        known = ("value", "values", "probabilities", "distribution", "min", "max", "q", "mu", "sigma")
-        for key in spec.keys() - known:
-            raise ValueError(f"it has no setting {key}.{suggestion(str(key), known)}")
+        if unknown := [key for key in spec if key not in PARAMETER_KEYS]:
+            raise ValueError(f"it has no setting {unknown[0]}.{suggestion(str(unknown[0]), PARAMETER_KEYS)}")
         if "value" in spec or "values" in spec:
-            self.values, self.is_ordered = spec.get("values", [spec.get("value")]), False
-            if not isinstance(self.values, list) or not self.values:
-                raise ValueError("its values must be a list, such as [8, 16].")
-            if self.weights and (len(self.weights) != len(self.values) or abs(sum(self.weights) - 1) > 1e-6):
-                raise ValueError("it needs a probability for each value, and they must add up to 1.")
-            return
+            self._read_values(spec)
+        else:
+            self._read_distribution(spec)
+
+    def _read_values(self, spec: dict[str, Any]) -> None:
+        self.values = spec.get("values", [spec.get("value")])
+        self.is_ordered = False
+        if not isinstance(self.values, list) or not self.values:
+            raise ValueError("its values must be a list, such as [8, 16].")
+        if self.weights and (len(self.weights) != len(self.values) or abs(sum(self.weights) - 1) > 1e-6):
+            raise ValueError("it needs a probability for each value, and they must add up to 1.")
+
+    def _read_distribution(self, spec: dict[str, Any]) -> None:
         are_whole = all(re.fullmatch(r"-?\d+", str(spec.get(end))) for end in ("min", "max"))
         name = str(spec.get("distribution", "int_uniform" if are_whole else "uniform"))
         self.shape = name.removeprefix("q_").removeprefix("int_")
-        if self.shape not in DISTRIBUTIONS or name.startswith("int_") > (name == "int_uniform"):
+        if self.shape not in DISTRIBUTIONS or (name.startswith("int_") and name != "int_uniform"):
             raise ValueError(
                 f"its distribution must be int_uniform, or {', '.join(DISTRIBUTIONS)}, with or without q_."
             )
-        if "normal" not in name and not spec.keys() >= {"min", "max"}:
-            raise ValueError("give it `values`, or `min` and `max`.")
-        ends = (spec.get("mu", 0), spec.get("sigma", 1)) if "normal" in name else (spec["min"], spec["max"])
-        self.ends, self.step = tuple(map(float, ends)), float(spec.get("q", 1)) * name.startswith("q_")
-        if "normal" not in name and not self.ends[0] <= self.ends[1]:
-            raise ValueError("its min is above its max.")
+        self.ends = _read_ends(spec, is_normal="normal" in name)
+        step = float(spec.get("q", 1))
+        self.step = step if name.startswith("q_") else 0.0
+
+        low, high = self.ends
         if name == "int_uniform":
-            self.values = range(int(self.ends[0]), int(self.ends[1]) + 1)
-        elif name == "q_uniform" and 0 < (self.ends[1] - self.ends[0]) / self.step <= MOST_TRIALS:
-            first, last = (round(end / self.step) for end in self.ends)
-            self.values = [_tidy(number * self.step, 12) for number in range(first, last + 1)]
-        self.at(0), self.at(1), len(self.values)  # a logarithm of 0, or an overflow, is found now
+            self.values = range(int(low), int(high) + 1)
+        elif name == "q_uniform" and 0 < (high - low) / self.step <= MOST_TRIALS:
+            multiples = range(round(low / self.step), round(high / self.step) + 1)
+            self.values = [_tidy(multiple * self.step, 12) for multiple in multiples]
+        # A logarithm of 0, or an overflow, raises now and not in the middle of the sweep.
+        self.at(0)
+        self.at(1)
+        len(self.values)
 
     def at(self, quantile: float) -> Any:
         if self.weights:
-            sums = (sum(self.weights[: number + 1]) for number in range(len(self.weights) - 1))
-            return self.values[sum(total <= quantile for total in sums)]
+            boundaries = list(itertools.accumulate(self.weights[:-1]))
+            return self.values[bisect.bisect_right(boundaries, quantile)]
         if self.values:
             return self.values[min(int(quantile * len(self.values)), len(self.values) - 1)]
         value = DISTRIBUTIONS[self.shape](quantile, *self.ends)
-        return _tidy(round(value / self.step) * self.step, 12) if self.step else _tidy(value, 6)
+        if self.step:
+            return _tidy(round(value / self.step) * self.step, 12)
+        return _tidy(value, 6)
 
     def middle_of(self, number: int) -> float:
         """The quantile of one of its listed values."""
-        return (
-            sum(self.weights[:number]) + self.weights[number] / 2 if self.weights else (number + 0.5) / len(self.values)
-        )
+        if self.weights:
+            return sum(self.weights[:number]) + self.weights[number] / 2
+        return (number + 0.5) / len(self.values)
+
+    def middles(self) -> list[float]:
+        return [self.middle_of(number) for number in range(len(self.values))]
+
+
+def _read_ends(spec: dict[str, Any], is_normal: bool) -> tuple[float, float]:
+    if is_normal:
+        return float(spec.get("mu", 0)), float(spec.get("sigma", 1))
+    if "min" not in spec or "max" not in spec:
+        raise ValueError("give it `values`, or `min` and `max`.")
+    low, high = float(spec["min"]), float(spec["max"])
+    if not low <= high:
+        raise ValueError("its min is above its max.")
+    return low, high
 
 
 def _tidy(value: float, digits: int) -> float:
+    """Rounded to so many digits. A whole number becomes an int, which a setting such as lora.r needs."""
     value = float(f"{value:.{digits}g}")
     return int(value) if value % 1 == 0 else value
 
@@ -94,7 +123,7 @@ def _tidy(value: float, digits: int) -> float:
 class Space:
     method: str
     metric: str  # as metrics.jsonl or result.json has it
-    sign: int  # turns the metric so that lower is better
+    sign: int  # 1 or -1: times the metric, lower is better
     target: float | None
     cap: int | None
     parameters: dict[str, Parameter]
@@ -105,31 +134,34 @@ class Space:
     @classmethod
     def read(cls, path: Path) -> "Space":
         tree = read_yaml(path)
-        if not isinstance(tree, dict) or not isinstance(tree.get("parameters"), dict) or not tree["parameters"]:
-            raise InputError(f"{path} is no sweep file: it needs `method` and `parameters`. See examples/sweep.yaml.")
-        for key in tree.keys() - {*KEYS, *ONLY_AT_WANDB}:
-            hint = suggestion(str(key), KEYS) or " Settings of training go under `parameters`, or in --config."
-            raise InputError(f"{path}: a sweep file has no {key}.{hint}")
-        if tree.get("method") not in ("grid", "random", "bayes"):
-            raise InputError(f"{path}: method must be grid, random or bayes.")
-        metric, command = tree.get("metric") or {}, tree.get("command") or []
-        if not isinstance(metric, dict) or metric.get("goal", "minimize") not in ("minimize", "maximize"):
-            raise InputError(f"{path}: write the metric as `metric: {{name: val_loss, goal: minimize}}`, or maximize.")
-        if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
-            raise InputError(f"{path}: command must be a list of words.")
+        _check_file(tree, path)
+        metric = tree.get("metric") or {}
         parameters = {}
         for key, spec in _leaves(tree["parameters"], ""):
             with _naming(f"{path}: the parameter {key}"):
-                parameters[key.replace("-", "_")] = parameter = Parameter(spec)
+                parameter = Parameter(spec)
                 if tree["method"] == "grid" and not parameter.values:
                     raise ValueError("a grid needs listed values. Give `values`, or use method random or bayes.")
+            parameters[key.replace("-", "_")] = parameter
         with _naming(f"{path}: run_cap or the metric's target"):
             cap = int(tree["run_cap"]) if "run_cap" in tree else None
             target = float(metric["target"]) if "target" in metric else None
-        name, sign = plain_name(str(metric.get("name", "val_loss"))), -1 if metric.get("goal") == "maximize" else 1
-        notices = [f"{key} has no effect here, only at W&B." for key in ONLY_AT_WANDB if key in tree]
-        content = {key: tree[key] for key in ("method", "parameters")} | {"order": list(parameters)}
-        return cls(tree["method"], name, sign, target, cap, parameters, _fixed_flags(command), content, notices)
+        return cls(
+            method=tree["method"],
+            metric=plain_name(str(metric.get("name", "val_loss"))),
+            sign=-1 if metric.get("goal") == "maximize" else 1,
+            target=target,
+            cap=cap,
+            parameters=parameters,
+            flags=_fixed_flags(tree.get("command") or []),
+            content={"method": tree["method"], "parameters": tree["parameters"], "order": list(parameters)},
+            notices=[f"{key} has no effect here, only at W&B." for key in ONLY_AT_WANDB if key in tree],
+        )
+
+    @property
+    def varied(self) -> list[str]:
+        """The parameters that are not the same in every trial."""
+        return [key for key, parameter in self.parameters.items() if len(parameter.values) != 1]
 
     def grid_size(self) -> int:
         return math.prod(len(parameter.values) for parameter in self.parameters.values())
@@ -155,21 +187,42 @@ class Space:
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        kinds: dict[str, Any] = dict.fromkeys(self.parameters, optuna.distributions.FloatDistribution(0, 1))
-        choices = {
-            key: [parameter.middle_of(number) for number in range(len(parameter.values))]
-            for key, parameter in self.parameters.items()
-            if not parameter.is_ordered
-        }
-        kinds |= {key: optuna.distributions.CategoricalDistribution(middles) for key, middles in choices.items()}
+        kinds: dict[str, Any] = {}
+        for key, parameter in self.parameters.items():
+            if parameter.is_ordered:
+                kinds[key] = optuna.distributions.FloatDistribution(0, 1)
+            else:
+                kinds[key] = optuna.distributions.CategoricalDistribution(parameter.middles())
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=2))
         for point, badness in seen:
-            for key, middles in choices.items():
-                same = (x for x in middles if self.parameters[key].at(x) == self.parameters[key].at(point[key]))
-                point = point | {key: next(same)}
             value = math.inf if badness is None else badness  # which steers away from it
-            study.add_trial(optuna.trial.create_trial(params=point, distributions=kinds, value=value))
+            study.add_trial(optuna.trial.create_trial(params=self._snapped(point), distributions=kinds, value=value))
         return dict(study.ask(kinds).params)
+
+    def _snapped(self, point: Point) -> Point:
+        """The same settings, with each listed value at its middle quantile: Optuna knows it only by that."""
+        snapped = dict(point)
+        for key, parameter in self.parameters.items():
+            if not parameter.is_ordered:
+                value = parameter.at(point[key])
+                snapped[key] = next(middle for middle in parameter.middles() if parameter.at(middle) == value)
+        return snapped
+
+
+def _check_file(tree: Any, path: Path) -> None:
+    if not isinstance(tree, dict) or not isinstance(tree.get("parameters"), dict) or not tree["parameters"]:
+        raise InputError(f"{path} is no sweep file: it needs `method` and `parameters`. See examples/sweep.yaml.")
+    if unknown := [key for key in tree if key not in (*KEYS, *ONLY_AT_WANDB)]:
+        hint = suggestion(str(unknown[0]), KEYS) or " Settings of training go under `parameters`, or in --config."
+        raise InputError(f"{path}: a sweep file has no {unknown[0]}.{hint}")
+    if tree.get("method") not in ("grid", "random", "bayes"):
+        raise InputError(f"{path}: method must be grid, random or bayes.")
+    metric = tree.get("metric") or {}
+    if not isinstance(metric, dict) or metric.get("goal", "minimize") not in ("minimize", "maximize"):
+        raise InputError(f"{path}: write the metric as `metric: {{name: val_loss, goal: minimize}}`, or maximize.")
+    command = tree.get("command") or []
+    if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
+        raise InputError(f"{path}: command must be a list of words.")
 
 
 def _leaves(parameters: dict[Any, Any], prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -184,16 +237,18 @@ def _leaves(parameters: dict[Any, Any], prefix: str) -> Iterator[tuple[str, dict
 
 def _fixed_flags(command: list[str]) -> list[str]:
     """Less what is there for the agent alone: its macros, the run's folder, and the wandb plugin."""
-    first = next((number for number, word in enumerate(command) if re.match(r"--\w|[\w.-]+=", word)), len(command))
     if "${program}" in command:
-        first = command.index("${program}")
-    agents = r"\$\{\w+\}|(--)?plugins=wandb|(--)?output[_-]dir=.*"
-    kept = [word for word in command[first:] if not re.fullmatch(agents, word)]
+        flags = command[command.index("${program}") :]
+    else:
+        flags = list(itertools.dropwhile(lambda word: not re.match(r"--\w|[\w.-]+=", word), command))
+    for_the_agent = r"\$\{\w+\}|(--)?plugins=wandb|(--)?output[_-]dir=.*"
+    kept = [word for word in flags if not re.fullmatch(for_the_agent, word)]
     return [re.sub(r"\$\{envvar:(\w+)\}", r"${\1}", word) for word in kept]
 
 
 @contextlib.contextmanager
 def _naming(what: str) -> Iterator[None]:
+    """Turns an error over a number into a message that says where the number is."""
     try:
         yield
     except (ValueError, TypeError, ArithmeticError) as error:
