@@ -35,6 +35,8 @@ class InputError(RunError):
 
 
 class Preempted(RunError):
+    """The run has saved and stopped, and the same command goes on."""
+
     exit_status = 75
 
 
@@ -54,7 +56,8 @@ def one_message(store: Any) -> Iterator[None]:
             raise
         status, message = store.get("error").decode().split(" ", 1)
         node = f"told node {os.environ.get('GROUP_RANK', 0)}"
-        if store.add(f"{node}/turn", 1) == 1:
+        is_first_on_its_node = store.add(f"{node}/turn", 1) == 1
+        if is_first_on_its_node:
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
             store.set(node, "done")
         store.wait([node])
@@ -84,4 +87,6 @@ def limits(default: Any, low: float, below: float = math.inf) -> Any:
 
 def cores() -> int:
     """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -13,13 +13,17 @@ from urllib.parse import quote, unquote
 REDACTED = "${REDACTED}"
 PASSED_ON = "LORATRAIN_URL_SECRET_"  # and a number: the variables in which the pipeline hands such secrets to its job
 # Query parameters that choose a version, a format or a part. Any other may be a credential.
-HARMLESS = {"version", "versionid", "v", "rev", "revision", "ref", "generation"}
-HARMLESS |= {"format", "download", "dl", "raw", "export", "alt", "split", "subset", "page"}
+HARMLESS = {
+    *("version", "versionid", "v", "rev", "revision", "ref", "generation"),
+    *("format", "download", "dl", "raw", "export", "alt", "split", "subset", "page"),
+}
 
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-# The first form is a password with an unescaped / ? or #: what follows the colon is no port.
+# What stands between :// and @. The first form is a password with an unescaped / ? or #,
+# in which what follows the colon is no port.
 USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#@:\[]*:(?!\d*[/?#]|\$\{)[^\s/?#@]*[/?#][^\s@]*|[^\s/?#]+)(?=@)")
-# A URL may also start with a variable, as in ${SERVER}/rows.jsonl?key=...
+# Groups: the URL's start, its host and path, and its query.
+# It may start with a variable, as in ${SERVER}/rows.jsonl?key=...
 WITH_QUERY = re.compile(r"""((?:\bhf)?://|\$\{\w+\}(?=/))([^\s"<>?#;]*+)([?#;][^\s"<>]*[^\s"<>.,;:)\]'])?""")
 PARAMETER = re.compile(r"([?#;&])([^&#]*)")
 # These settings become tokens, so later commands need them whole, and a link in them is meant to be seen.
@@ -41,14 +45,17 @@ def without_url_secrets(text: str, stand_in: Callable[[str], str] = lambda secre
     """Replaces the user info of each URL, and each query value that is not known to be harmless. A ${VAR} stays."""
 
     def replaced(secret: str) -> str:
+        """Kept only if it is made of the user's own variables alone."""
         uses_a_default = any(value and not os.environ.get(name) for name, value in VARIABLE.findall(secret))
-        if VARIABLE.sub("", secret) or uses_a_default or PASSED_ON in secret:
+        has_plain_text = bool(VARIABLE.sub("", secret))
+        if has_plain_text or uses_a_default or PASSED_ON in secret:
             return stand_in(secret)
         return VARIABLE.sub(r"${\1}", secret)  # without its default, which would be a secret too
 
     def default(variable: re.Match[str]) -> str:
         """A default can't hold a ${REDACTED}, so only the part that applies is kept."""
-        name, value = variable[1], variable[2] or ""
+        name = variable[1]
+        value = variable[2] or ""
         if without_url_secrets(value) == value:
             return variable[0]
         return f"${{{name}}}" if os.environ.get(name) else value
@@ -56,23 +63,25 @@ def without_url_secrets(text: str, stand_in: Callable[[str], str] = lambda secre
     def user_info(found: re.Match[str]) -> str:
         if text.endswith("hf://", 0, found.start()) and ":" not in found[0]:  # hf://name@revision
             return found[0]
-        if parts := re.fullmatch(r"(\$\{[^}]*\}|[^:]*):(\$\{[^}]*\})", found[0]):
+        if parts := re.fullmatch(r"(\$\{[^}]*\}|[^:]*):(\$\{[^}]*\})", found[0]):  # user:${PASSWORD}
             return f"{replaced(parts[1])}:{replaced(parts[2])}"
         return replaced(found[0])
 
     def parameter(found: re.Match[str]) -> str:
-        name, equals, value = found[2].partition("=")
+        separator, pair = found.groups()
+        name, equals, value = pair.partition("=")
         if name.lower() in HARMLESS and re.fullmatch(r"[\w./-]*", value):
             return found[0]
         if equals and value.strip("=") and re.fullmatch(r"[\w.%\[\]-]+", name):
-            return f"{found[1]}{name}={replaced(value)}"
-        return found[1] + replaced(found[2])  # a bare token, which may end in base64's padding
+            return f"{separator}{name}={replaced(value)}"
+        return separator + replaced(pair)  # a bare token, which may end in base64's padding
 
     def query(url: re.Match[str]) -> str:
-        may_be_a_glob = url[1] != "://"  # in which ? is a wildcard
-        if not url[3] or (may_be_a_glob and not re.search(r"[?#;&][\w.-]+=", url[3])):
+        start, address, parameters = url.groups()
+        may_be_a_glob = start != "://"  # in which ? is a wildcard
+        if not parameters or (may_be_a_glob and not re.search(r"[?#;&][\w.-]+=", parameters)):
             return url[0]
-        return url[1] + url[2] + PARAMETER.sub(parameter, url[3])
+        return start + address + PARAMETER.sub(parameter, parameters)
 
     text = VARIABLE.sub(default, text)
     text = USER_INFO.sub(user_info, text)
@@ -90,7 +99,11 @@ def in_each_text(change: Callable[[str], str], tree: Any) -> Any:
 
 def without_credentials(text: str) -> str:
     """Replaces only a URL's user info, and the query values whose names mark them as secret."""
-    text = USER_INFO.sub(lambda found: without_url_secrets(f"://{found[0]}@")[3:-1], text)
+
+    def user_info(found: re.Match[str]) -> str:
+        return without_url_secrets(f"://{found[0]}@").removeprefix("://").removesuffix("@")
+
+    text = USER_INFO.sub(user_info, text)
     return URL.sub(lambda url: URL_SECRET.sub(rf"\1{REDACTED}", url[0]), text)
 
 
@@ -108,10 +121,12 @@ def remember(typed: str) -> str:
     """From now on, `hidden` looks for the secrets in this setting's text. Returns the text."""
     _variables.update(name for name, _ in VARIABLE.findall(typed))
     for found in USER_INFO.finditer(typed):
-        _url_parts[f"://{found[0]}@"] = without_url_secrets(f"://{found[0]}@")
+        user_info = f"://{found[0]}@"
+        _url_parts[user_info] = without_url_secrets(user_info)
     for found in WITH_QUERY.finditer(typed):
-        if found[3] and "=" in found[3]:
-            _url_parts[found[3]] = without_url_secrets(f"://{found[3]}").removeprefix("://")
+        query = found[3] or ""
+        if "=" in query:
+            _url_parts[query] = without_url_secrets(f"://{query}").removeprefix("://")
     return typed
 
 
@@ -119,13 +134,22 @@ def hidden(text: str) -> str:
     """For people to read: the settings' secrets are replaced, also where only a path's or a URL's end is shown."""
     stand_ins = dict(_url_parts)
     for variable, value in _values().items():
-        address = re.split("[?#]", USER_INFO.sub("", value).replace("://@", "://"))[0]
-        forms = [value.strip(), " ".join(value.split()), repr(value)[1:-1], json.dumps(value)[1:-1]]
-        forms += [quote(value, safe="", errors="replace")]
-        if "/" in value:
-            forms += [address, _as_path(value), Path(address).name, unquote(Path(address).name)]
-        stand_ins = dict.fromkeys(forms, variable) | stand_ins | {value: variable}
+        for form in _other_forms(value):
+            stand_ins.setdefault(form, variable)
+        stand_ins[value] = variable
     return _replace(text, stand_ins)
+
+
+def _other_forms(value: str) -> list[str]:
+    """As a message may show it: trimmed, escaped, URL-encoded, or as a part of a path."""
+    forms = [value.strip(), " ".join(value.split()), repr(value)[1:-1], json.dumps(value)[1:-1]]
+    forms.append(quote(value, safe="", errors="replace"))
+    if "/" in value:
+        without_user = USER_INFO.sub("", value).replace("://@", "://")
+        address = re.split("[?#]", without_user)[0]
+        file_name = Path(address).name
+        forms += [address, _as_path(value), file_name, unquote(file_name)]
+    return forms
 
 
 def as_variables(text: str) -> str:
@@ -133,13 +157,14 @@ def as_variables(text: str) -> str:
     text = _replace(text, {value: variable for variable, value in _values().items()})
     for variable, value in _values().items():
         path = _as_path(value)
-        if path != value and _is_telling(path):  # it is the same only as whole parts of a path
+        if path != value and _is_distinctive(path):  # it is the same only as whole parts of a path
             start = "^" if path.startswith("/") else "(?<![^/])"
             text = re.sub(f"{start}{re.escape(path)}(?![^/])", variable, text)
     return text
 
 
 def _values() -> dict[str, str]:
+    """From each ${VAR} that the settings have read, to its value."""
     return {f"${{{name}}}": os.environ[name] for name in sorted(_variables) if os.environ.get(name)}
 
 
@@ -147,7 +172,7 @@ def _as_path(value: str) -> str:
     return os.path.expanduser(Path(value))  # noqa: PTH111  which leaves an unknown ~user as it is
 
 
-def _is_telling(value: str) -> bool:
+def _is_distinctive(value: str) -> bool:
     """Whether a text that has it is likely to have it from the variable."""
     if re.fullmatch(r"-?\d*\.\d+|[\d.]+e-?\d{1,2}", value):  # a rate or a share, which the metrics show anyway
         return False
@@ -157,7 +182,7 @@ def _is_telling(value: str) -> bool:
 def _replace(text: str, stand_ins: dict[str, str]) -> str:
     patterns = []
     for value in sorted(stand_ins, key=len, reverse=True):
-        if value not in text or not _is_telling(value):
+        if value not in text or not _is_distinctive(value):
             continue
         pattern = re.escape(value)
         if value.isalpha():

@@ -31,8 +31,14 @@ set -o pipefail
 
 
 def step(name: str, command: str, retries: int = 0) -> BashOperator:
-    options = {"env": ENVIRONMENT, "append_env": True, "retries": retries, "retry_delay": timedelta(seconds=10)}
-    return BashOperator(task_id=name, bash_command=command, **options)
+    return BashOperator(
+        task_id=name,
+        bash_command=command,
+        env=ENVIRONMENT,
+        append_env=True,
+        retries=retries,
+        retry_delay=timedelta(seconds=10),
+    )
 
 
 with DAG(
@@ -40,4 +46,5 @@ with DAG(
 ):
     validate = step("validate", f'exec "$LORATRAIN" prepare {SETTINGS}')
     train = step("train", f'exec "$LORATRAIN" launch {SETTINGS} "output_dir=$LORATRAIN_RUN"', retries=3)
-    validate >> train >> step("evaluate", EVALUATE, retries=1)
+    evaluate = step("evaluate", EVALUATE, retries=1)
+    validate >> train >> evaluate

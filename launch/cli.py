@@ -40,6 +40,8 @@ COMMANDS = {
     "bench diloco": ("loratrain.launch.bench.diloco", "measure DiLoCo's loss, traffic and speed against DDP's"),
     "bench memory": ("loratrain.launch.bench.memory", "measure peak memory by row length and over many steps"),
 }
+PRINT_USERS_DATA = ("preview", "generate", "predict")  # so nothing in their standard output is hidden as a secret
+START_JOBS = ("launch", "sweep", "pipeline", "diloco")  # which must go on if the terminal blocks or goes away
 
 
 def main() -> None:
@@ -53,18 +55,22 @@ def main() -> None:
         return
     words = 2 if arguments[0] == "bench" else 1
     name = " ".join(arguments[:words])
-    writes_data = name in ("preview", "generate", "predict")
-    output = relayed() if name in ("launch", "sweep", "pipeline", "diloco") else contextlib.nullcontext()
-    with output, hidden_on_console(stdout=not writes_data), one_message(closed_pipe_status=int(name != "preview")):
+    with (
+        relayed() if name in START_JOBS else contextlib.nullcontext(),
+        hidden_on_console(stdout=name not in PRINT_USERS_DATA),
+        one_message(closed_pipe_status=0 if name == "preview" else 1),
+    ):
         if name not in COMMANDS:
             raise InputError(
                 f"Unknown command {name}.{suggestion(name, COMMANDS)} The commands: {', '.join(COMMANDS)}."
             )
-        importlib.import_module(COMMANDS[name][0]).main(arguments[words:], f"loratrain {name}")
+        module, _ = COMMANDS[name]
+        importlib.import_module(module).main(arguments[words:], f"loratrain {name}")
 
 
 @contextlib.contextmanager
 def one_message(closed_pipe_status: int = 1) -> Iterator[None]:
+    """A RunError becomes one line and its exit status, with no traceback."""
     try:
         with naming_the_path():
             yield

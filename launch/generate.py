@@ -40,7 +40,8 @@ class GenerateConfig(Config):
 
 class Speaker:
     def __init__(self, config: GenerateConfig) -> None:
-        self.config, self.run = config, trained.start(config)
+        self.config = config
+        self.run = trained.start(config)
         self.encoder = Encoder(self.run.origin.tokenizer, config.data)
 
     def encode(self, chat: Conversation | list[Message]) -> list[int]:
@@ -53,29 +54,33 @@ class Speaker:
         self.encoder.notes.clear()
 
     def tokens(self, conversations: Sequence[Conversation | list[Message]]) -> Iterator[tuple[int, int]]:
-        run, config, encoder = self.run, self.config, self.encoder
-        prompts = list(map(self.encode, conversations))
-        sampling = config.temperature, config.top_p
+        """Yields a conversation's number and its next token."""
         return generate(
-            run.model, run.architecture, prompts, config.max_tokens, encoder.stop_tokens(), run.device, *sampling
+            self.run.model,
+            self.run.architecture,
+            [self.encode(chat) for chat in conversations],
+            self.config.max_tokens,
+            self.encoder.stop_tokens(),
+            self.run.device,
+            self.config.temperature,
+            self.config.top_p,
         )
 
     def say(self, turns: list[Message]) -> str:
         """Prints the answer as it comes. Ctrl-C ends the answer, not the chat."""
-        answer, shown = [], ""
-
-        def show(text: str) -> str:
-            new = text[len(shown) :]
-            print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
-            return text
-
+        decode = self.encoder.tokenizer.decode
+        answer = []
+        shown = ""
         with contextlib.suppress(KeyboardInterrupt):
             for _, token in self.tokens([turns]):
                 answer.append(token)
-                shown = show(self.encoder.tokenizer.decode(answer).rstrip("\ufffd"))  # a character may span tokens
-        show(self.encoder.tokenizer.decode(answer) + "\n")
+                text = decode(answer).rstrip("\ufffd")  # a character may span tokens
+                _show(text[len(shown) :])
+                shown = text
+        text = decode(answer)
+        _show(f"{text}\n"[len(shown) :])
         self.report()
-        return self.encoder.tokenizer.decode(answer)
+        return text
 
     def chat(self) -> None:
         if sys.stdin.isatty():
@@ -85,7 +90,7 @@ class Speaker:
         turns: list[Message] = []
         with contextlib.suppress(EOFError):
             while True:
-                line = input("> " * sys.stdin.isatty())
+                line = input("> " if sys.stdin.isatty() else "")
                 if line.strip() == "/new":
                     turns = []
                 elif line.strip():
@@ -114,6 +119,10 @@ class Speaker:
                 turns = chat.messages if isinstance(chat, Conversation) else chat
                 line = {"prompt": turns[-1]["content"], "answer": self.encoder.tokenizer.decode(answer)}
                 print(json.dumps(line, ensure_ascii=False), flush=True)
+
+
+def _show(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def main(argv: Sequence[str], prog: str) -> None:

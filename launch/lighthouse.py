@@ -29,10 +29,15 @@ class Lighthouse:
         host, port = host_and_port(self.address, "The lighthouse's address")
         if self.dead_seconds < 1 or self.straggler_seconds < 0:
             raise InputError("--dead-seconds must be at least 1, and --straggler-seconds at least 0.")
-        serve = torchft("coordination").LighthouseServer
+        coordination = torchft("coordination")
         try:
-            times = int(1000 * self.straggler_seconds), 100, int(1000 * self.dead_seconds)
-            server = serve(f"{socket.gethostbyname(host)}:{port}", 1, *times)
+            server = coordination.LighthouseServer(
+                bind=f"{socket.gethostbyname(host)}:{port}",
+                min_replicas=1,
+                join_timeout_ms=int(1000 * self.straggler_seconds),
+                quorum_tick_ms=100,
+                heartbeat_timeout_ms=int(1000 * self.dead_seconds),
+            )
         except (OSError, RuntimeError) as error:
             raise InputError(f"The lighthouse can't listen on {self.address}: {error}. Choose another.") from None
         try:
@@ -42,6 +47,7 @@ class Lighthouse:
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    with tyro.cli(Lighthouse, args=argv, prog=prog).serving() as address, contextlib.suppress(KeyboardInterrupt):
+    lighthouse = tyro.cli(Lighthouse, args=argv, prog=prog)
+    with lighthouse.serving() as address, contextlib.suppress(KeyboardInterrupt):
         print(f"Listening. Give each replica --diloco.lighthouse {address}", flush=True)
         signal.pause()

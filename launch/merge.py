@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from loratrain import InputError, pretrained, user_path
 from loratrain.checkpoint import ownership
@@ -26,25 +27,35 @@ def main(argv: Sequence[str], prog: str) -> None:
     config = trained.parse_command(argv, prog, MergeConfig)
     run = trained.start(config)
     origin = run.origin
-    if origin.adapter is None:
+    target = _target(config, origin)
+    network = _loading.assemble(run, Hooks(run), training=False)
+    encoder = Encoder(origin.tokenizer, config.data)
+    warn_of_an_edited_base(origin)
+    exporter = getattr(config, "export", export.Export())  # the run may have been made --without export
+    head = origin.head.settings() if origin.head else None
+    record = origin.record | {"head": head} if origin.head else origin.record
+    with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
+        exporter.write_model(folder, network, origin, encoder, head)
+        export.describe(folder, origin, encoder, record)
+    print(f"Merged model: {target}")
+
+
+def _target(config: Config, origin: Origin) -> Path:
+    """model/ beside a run's adapter/, or else --output-dir. Never a place that holds the user's own files."""
+    adapter = origin.adapter
+    if adapter is None:
         raise InputError("There is no adapter to merge. Name a run folder or an adapter: loratrain merge runs/NAME.")
-    target = user_path(config.output_dir) if config.output_dir else origin.adapter.folder.absolute().parent
-    if trained.is_run(target) and origin.adapter.folder.resolve() == (target / "adapter").resolve():
-        target /= "model"
+    folder = user_path(config.output_dir) if config.output_dir else adapter.folder.absolute().parent
+    if trained.is_run(folder) and adapter.folder.resolve() == (folder / "adapter").resolve():
+        target = folder / "model"
         if target.exists() and not ownership.is_ours(target):
             raise InputError(f"{target} is there, and loratrain did not write it. Move it, or give --output-dir.")
-    elif not config.output_dir:
-        raise InputError(f"{origin.adapter.name} is in no run folder, so the model needs a place. Give --output-dir.")
-    elif target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"--output-dir {target} is not empty. Choose another.")
-    network, encoder = _loading.assemble(run, Hooks(run), training=False), Encoder(origin.tokenizer, config.data)
-    warn_of_an_edited_base(origin)
-    exporter = getattr(config, "export", export.Export())
-    head = {"head": origin.head.settings()} if origin.head else {}
-    with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
-        exporter.write_model(folder, network, origin, encoder, head.get("head"))
-        export.describe(folder, origin, encoder, origin.record | head)
-    print(f"Merged model: {target}")
+        return target
+    if not config.output_dir:
+        raise InputError(f"{adapter.name} is in no run folder, so the model needs a place. Give --output-dir.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--output-dir {folder} is not empty. Choose another.")
+    return folder
 
 
 def warn_of_an_edited_base(origin: Origin) -> None:

@@ -22,26 +22,28 @@ def first_lines(files: dict[str, Path]) -> Iterator[tuple[str, str]]:
         except (OSError, SyntaxError, ValueError) as error:
             yield name, f"Does not load: {error}"
             continue
-        texts = [ast.get_docstring(node) for node in (tree, *tree.body) if isinstance(node, ast.Module | ast.ClassDef)]
+        classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+        texts = [ast.get_docstring(tree), *map(ast.get_docstring, classes)]
         yield name, next(filter(None, texts), "").partition("\n")[0]
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    argparse.ArgumentParser(
-        prog, description="Lists the built-in plugins and tasks, and those in ./plugins."
-    ).parse_args(argv)
-    built_in, own = dict(first_lines(_finding.built_in(Plugin))), Path("plugins")
+    about = "Lists the built-in plugins and tasks, and those in ./plugins."
+    argparse.ArgumentParser(prog, description=about).parse_args(argv)
+    built_in = dict(first_lines(_finding.built_in(Plugin)))
+    own = Path("plugins")
     groups = {
-        "On unless named in --without": {name: built_in.pop(name) for name in DEFAULT_PLUGINS},
-        "For --plugins": built_in,
+        "On unless named in --without": {name: built_in[name] for name in DEFAULT_PLUGINS},
+        "For --plugins": {name: line for name, line in built_in.items() if name not in DEFAULT_PLUGINS},
         "For --task": dict(first_lines(_finding.built_in(Task))),
     }
     if own.resolve() != _finding.FOLDER:
-        groups |= {
-            "In ./plugins": dict(described(own)),
-            "In ./plugins/tasks": dict(described(own / "tasks")),
-        }
+        groups["In ./plugins"] = dict(described(own))
+        groups["In ./plugins/tasks"] = dict(described(own / "tasks"))
     for title, lines in groups.items():
         if lines:
-            print(printable("\n".join([f"{title}:", *(f"  {name:15} {line}" for name, line in lines.items()), ""])))
+            print(f"{title}:")
+            for name, line in lines.items():
+                print(printable(f"  {name:15} {line}"))
+            print()
     print("For a plugin's flags: loratrain train --plugins NAME --help")

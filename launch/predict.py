@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+import torch
 from tqdm import tqdm
 
 from loratrain import InputError, printable, user_path
@@ -27,6 +28,8 @@ from loratrain.prepare.values import Row, as_text, plain_name, problem_with, to_
 from loratrain.prepare.windows import Converter
 
 ROWS_AT_A_TIME = 256
+FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
 
 
 @dataclass
@@ -39,10 +42,13 @@ class PredictConfig(Config):
 
 class Predictor:
     def __init__(self, run: Run) -> None:
-        self.run, data = run, run.config.data
         if not run.origin.head:
             raise InputError("This model has no head to predict with. For text, use loratrain generate.")
-        self.head, self.labels, self.encoder = run.origin.head, run.origin.head.labels, encoder_for(run)
+        self.run = run
+        self.head = run.origin.head
+        self.labels = self.head.labels
+        self.encoder = encoder_for(run)
+        data = run.config.data
         sources = Sources(data, "--data.path", data.split)
         self.files = sources.find(data.path)
         self.remarks = dict.fromkeys(sources.remarks)  # in order, and each once
@@ -54,7 +60,8 @@ class Predictor:
             reader = converter.read(file)
             reader.keeps_blank_rows = True
             for place, raw in reader:
-                row, example = {}, None
+                row: Row = {}
+                example = None
                 try:
                     row = to_row(raw)
                     if is_blank(row, self.run.config.data):
@@ -70,38 +77,68 @@ class Predictor:
                 yield row, example
             self.remarks |= dict.fromkeys(f"{file.name} {remark}." for remark in reader.remarks)
 
+    def check(self) -> tuple[list[str], int]:
+        """Reads every row, so that a bad one is found before the weights load. Returns the columns and the count."""
+        columns: dict[str, None] = {}  # in order, and each once
+        count = 0
+        has_text = False
+        for row, example in self.rows():
+            columns |= dict.fromkeys(row)
+            count += 1
+            if example is not None:
+                has_text = True
+        if has_text:
+            check_kind(self.head, self.encoder.notes)
+        notes = [f"{number:,} {note}" for note, number in self.encoder.notes.items()]
+        print(printable("\n  ".join([f"{count:,} rows.", *notes, *self.remarks])), file=sys.stderr)
+        return list(columns), count
+
     def predictions(self, names: list[str], count: int) -> Iterator[Row]:
+        """Each row, with new columns of these names."""
         rows = iter(tqdm(self.rows(), total=count, unit=" rows", delay=2, leave=False, disable=None))
-        while lot := list(itertools.islice(rows, ROWS_AT_A_TIME)):
-            examples = [example for _, example in lot if example]
+        while batch := list(itertools.islice(rows, ROWS_AT_A_TIME)):
+            examples = [example for _, example in batch if example]
             outputs = iter(scores(self.run, examples) if examples else ())
-            for row, example in lot:
-                found: list[Any] = [None] * len(names)
-                if example and len(self.labels) > 1:
-                    confidence, number = next(outputs).softmax(0).max(0)
-                    found = [self.labels[number], float(confidence)]
-                elif example:
-                    found = [float(next(outputs))]
-                yield row | dict(zip(names, found, strict=True))
+            for row, example in batch:
+                values = self._prediction(next(outputs)) if example else [None] * len(names)
+                yield row | dict(zip(names, values, strict=True))
+
+    def _prediction(self, output: torch.Tensor) -> list[Any]:
+        """A regression's number, or a class with its probability."""
+        if len(self.labels) <= 1:
+            return [float(output)]
+        confidence, number = output.softmax(0).max(0)
+        return [self.labels[int(number)], float(confidence)]
 
 
 def is_blank(row: Row, data: Data) -> bool:
     """Whether all of it is empty or null, or else all the columns that could hold its text."""
-    usual = {*PROMPTS, *MESSAGES} if not data.columns.input else {plain_name(data.columns.input)}
-    names = [] if data.template else [name for name in row if plain_name(name) in usual]
-    values = [row[name] for name in names or row]
-    return all(value is None or value == [] or (isinstance(value, str) and not value.strip()) for value in values)
+    text_names = {plain_name(data.columns.input)} if data.columns.input else {*PROMPTS, *MESSAGES}
+    names = [name for name in row if plain_name(name) in text_names]
+    if data.template or not names:
+        names = list(row)
+    return all(_is_empty(row[name]) for name in names)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == []
 
 
 def cell(value: Any) -> str:
     """An apostrophe keeps a spreadsheet from running text that begins like a formula. Numbers stay numbers."""
+    if value is None:
+        return ""
     is_plain = isinstance(value, str | int | float)
     text = as_text(value, "") if is_plain else json.dumps(value, ensure_ascii=False, default=str)
-    is_number = re.fullmatch(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?", text)
-    return "" if value is None else "'" * bool(re.match(r"[\t\r\n]|\s*[=+\-@]", text) and not is_number) + text
+    if FORMULA.match(text) and not NUMBER.fullmatch(text):
+        return "'" + text
+    return text
 
 
 def write(file: TextIO, rows: Iterator[Row], columns: list[str] | None) -> None:
+    """CSV with these columns, or JSON lines if there are none."""
     if columns is None:
         file.writelines(json.dumps(as_json(row), ensure_ascii=False) + "\n" for row in rows)
         return
@@ -132,24 +169,15 @@ def main(argv: Sequence[str], prog: str) -> None:
     if config.output and holds_something_else(target):
         raise InputError(f"--output {target} is there, and holds no predictions. Choose another name, or remove it.")
 
-    columns: dict[str, None] = {}
-    count = 0
-    has_text = False
-    for row, example in predictor.rows():  # a bad row is found before the weights load
-        columns, count = columns | dict.fromkeys(row), count + 1
-        has_text = has_text or example is not None
-    if has_text:
-        check_kind(predictor.head, predictor.encoder.notes)
-    notes = "".join(f"\n  {number:,} {note}" for note, number in predictor.encoder.notes.items())
-    notes += "".join(f"\n  {remark}" for remark in predictor.remarks)
-    print(printable(f"{count:,} rows.{notes}"), file=sys.stderr)
-    names = ["prediction", "confidence"][: len(predictor.labels)]
+    columns, count = predictor.check()
+    names = ["prediction", "confidence"] if len(predictor.labels) > 1 else ["prediction"]
     while any(name in columns for name in names):
         names = [f"new_{name}" for name in names]
     load(predictor.run)
     rows = predictor.predictions(names, count)
     if not config.output:
-        return write(sys.stdout, rows, None)
+        write(sys.stdout, rows, None)
+        return
     with (
         naming_a_full_disk(target),
         whole_file(target) as partial,

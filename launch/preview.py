@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from loratrain import limits, printable
 from loratrain.arguments import parse
 from loratrain.config import Config
-from loratrain.prepare.dataset import prepare
+from loratrain.prepare.dataset import Dataset, prepare
 from loratrain.prepare.examples import Example
 from loratrain.prepare.tokenizer import Tokenizer
+
+GREEN = "\x1b[1;32m"
+DIM = "\x1b[2m"
+PLAIN = "\x1b[0m"
 
 
 @dataclass
@@ -30,15 +34,28 @@ def main(argv: Sequence[str], prog: str) -> None:
     dataset = prepare(config)
     print("\n".join(dataset.report), file=sys.stderr)
     if config.json:
-        for example in itertools.islice(dataset.train, config.rows):
-            line = {"input_ids": example.tokens.tolist(), "trained": example.trained.astype(int).tolist()}
-            label = example.label if not config.objective.needs_targets else ""
-            more = {"starts": example.starts, "label": label}
-            print(json.dumps(line | {name: value for name, value in more.items() if value}))
-        return
-    colour = (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))) and not os.environ.get("NO_COLOR")
-    print("Trained tokens are " + ("\x1b[1;32mgreen\x1b[0m; the rest are context." if colour else "⟦in brackets⟧."))
-    for number, example in enumerate(itertools.islice(dataset.train, config.rows or 5), start=1):
+        _print_json(dataset, config.rows, with_labels=not config.objective.needs_targets)
+    else:
+        _print_text(dataset, config.rows or 5)
+
+
+def _print_json(dataset: Dataset, count: int | None, with_labels: bool) -> None:
+    for example in itertools.islice(dataset.train, count):
+        line = {"input_ids": example.tokens.tolist(), "trained": example.trained.astype(int).tolist()}
+        if example.starts:
+            line["starts"] = example.starts
+        if with_labels and example.label:
+            line["label"] = example.label
+        print(json.dumps(line))
+
+
+def _print_text(dataset: Dataset, count: int) -> None:
+    colour = _uses_colour()
+    if colour:
+        print(f"Trained tokens are {GREEN}green{PLAIN}; the rest are context.")
+    else:
+        print("Trained tokens are ⟦in brackets⟧.")
+    for number, example in enumerate(itertools.islice(dataset.train, count), start=1):
         print(f"\n--- Example {number}: {len(example.tokens)} tokens, {example.trained.sum()} trained")
         texts = (highlight(sequence, dataset.encoder.tokenizer, colour) for sequence in example.sequences())
         print("\n--- against\n".join(texts))
@@ -46,16 +63,24 @@ def main(argv: Sequence[str], prog: str) -> None:
             print(f"--- label: {printable(example.label)}")
 
 
+def _uses_colour() -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
+
+
 def highlight(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
     parts = []
-    start, shown = 0, ""
-    for trained, run in itertools.groupby(example.trained):
-        start += len(list(run))
+    end = 0
+    shown = ""
+    for is_trained, span in itertools.groupby(example.trained):
+        end += len(list(span))
         # Decoded from the row's start: some tokenizers drop a space that opens a piece.
-        whole = tokenizer.decode(example.tokens[:start].tolist())
-        text, shown = printable(whole[len(shown) :]), whole
+        whole = tokenizer.decode(example.tokens[:end].tolist())
+        text = printable(whole[len(shown) :])
+        shown = whole
         if colour:
-            parts.append(f"\x1b[{'1;32' if trained else '2'}m{text}\x1b[0m".replace("\n", "↵\n"))
+            parts.append((GREEN if is_trained else DIM) + text.replace("\n", "↵\n") + PLAIN)
         else:
-            parts.append(f"⟦{text}⟧" if trained else text)
+            parts.append(f"⟦{text}⟧" if is_trained else text)
     return "".join(parts)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from loratrain.config import Config
 from loratrain.prepare.dataset import TITLES, Dataset, Rows, prepare
 
 SHOWN_LABELS = 20
+RAREST_LABELS = 5  # of those shown, where there are more
+BARS = 8
+BAR_WIDTH = 40  # characters
 
 
 @dataclass
@@ -28,72 +32,105 @@ def main(argv: Sequence[str], prog: str) -> None:
     config = parse(argv, prog, PrepareConfig)
     dataset = prepare(config)
     found = figures(dataset)
-    for split in found["splits"].values() if not getattr(config.objective, "has_classes", True) else ():
-        split["labels"] = {}  # numbers, nearly all of them different
-    notices = [f"notice: {notice}" for notice in config.notices()]
-    print(json.dumps(found) if config.json else "\n".join([*notices, *dataset.report, *tables(found)]))
+    if not getattr(config.objective, "has_classes", True):
+        for split in found["splits"].values():
+            split["labels"] = {}  # numbers, nearly all of them different
+    if config.json:
+        print(json.dumps(found))
+    else:
+        notices = [f"notice: {notice}" for notice in config.notices()]
+        print("\n".join([*notices, *dataset.report, *tables(found)]))
 
 
 def figures(dataset: Dataset) -> dict[str, Any]:
     source = dataset.train.source
     notes = source.tally.notes
     dropped = {note.removeprefix("dropped: "): count for note, count in notes.items() if note.startswith("dropped: ")}
-    lengths = dataset.train.lengths()
-    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, 9).astype(int))
-    histogram = zip(itertools.pairwise(edges.tolist()), np.histogram(lengths, edges)[0].tolist(), strict=True)
+    splits = {name: getattr(dataset, name) for name in TITLES}
     return {
         "rows_read": source.tally.rows_read,
         "rows_kept": source.tally.rows_kept,
         "rows_cut": sum(count for note, count in notes.items() if note.startswith("cut ")),
         "rows_dropped": sum(dropped.values()),
         "dropped": dropped,
-        "splits": {name: _split(rows) for name in TITLES if (rows := getattr(dataset, name))},
-        "histogram": [{"from": low, "to": high - 1, "rows": count} for (low, high), count in histogram],
+        "splits": {name: _split(rows) for name, rows in splits.items() if rows},
+        "histogram": _histogram(dataset.train),
         "shared": dataset.shared,
         "fingerprint": dataset.fingerprint(),
-        "folder": source.folder and str(source.folder),
+        "folder": str(source.folder) if source.folder else None,
         "report": dataset.report,
     }
 
 
+def _histogram(rows: Rows) -> list[dict[str, int]]:
+    lengths = rows.lengths()
+    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, BARS + 1).astype(int))
+    counts, _ = np.histogram(lengths, edges)
+    bars = zip(itertools.pairwise(edges.tolist()), counts.tolist(), strict=True)
+    return [{"from": low, "to": high - 1, "rows": count} for (low, high), count in bars]
+
+
 def _split(rows: Rows) -> dict[str, Any]:
-    lengths, shards = rows.lengths(), rows.source.shards
+    lengths = rows.lengths()
+    shards = rows.source.shards
     quantiles = np.quantile(lengths, [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf").tolist()
     labels, codes = shards.categories("label")
     counts = np.bincount(codes[rows.numbers], minlength=len(labels))
+    commonest_first = np.argsort(-counts, kind="stable")
     return {
         "rows": len(rows),
         "tokens": int(lengths.sum()),
         "trained_share": float(shards.trained_counts()[rows.numbers].sum() / lengths.sum()),
         "duplicates": len(rows) - len(np.unique(rows.digests())),
         "length": dict(zip(("min", "median", "p90", "p99", "max"), quantiles, strict=True)),
-        "labels": {labels[n]: int(counts[n]) for n in np.argsort(-counts, kind="stable") if labels[n] and counts[n]},
+        "labels": {labels[code]: int(counts[code]) for code in commonest_first if labels[code] and counts[code]},
     }
 
 
 def tables(found: dict[str, Any]) -> list[str]:
-    splits = found["splits"]
-    lines = [
-        "",
-        f"{'':12}{'rows':>10}{'tokens':>14}{'trained':>9}{'duplicates':>12}   length: min, median, p90, p99, max",
-    ]
-    for name, split in splits.items():
+    lines = [*_split_table(found), *_length_chart(found["histogram"]), *_label_table(found["splits"])]
+    if found["folder"]:
+        lines.append(f"\nToken shards: {found['folder']}")
+    return lines
+
+
+def _split_table(found: dict[str, Any]) -> list[str]:
+    header = f"{'':12}{'rows':>10}{'tokens':>14}{'trained':>9}{'duplicates':>12}   length: min, median, p90, p99, max"
+    lines = ["", header]
+    for name, split in found["splits"].items():
         counts = "{rows:10,}{tokens:14,}{trained_share:9.0%}{duplicates:12,}".format(**split)
-        lines.append(f"{TITLES[name]:12}{counts}   {', '.join(map(str, split['length'].values()))}")
-    lines.append(f"Cut: {found['rows_cut']:,}. Dropped: {found['rows_dropped']:,}.")
-    lines[-1] += f" Shared between splits: {sum(found['shared'].values()):,}."
+        lengths = ", ".join(map(str, split["length"].values()))
+        lines.append(f"{TITLES[name]:12}{counts}   {lengths}")
+    shared = sum(found["shared"].values())
+    lines.append(f"Cut: {found['rows_cut']:,}. Dropped: {found['rows_dropped']:,}. Shared between splits: {shared:,}.")
+    return lines
 
-    lines += ["", "Training rows by length"]
-    tallest = max(bar["rows"] for bar in found["histogram"])
-    for bar in found["histogram"]:
-        lines.append("{from:7,} to {to:<7,}{rows:10,} ".format(**bar) + "#" * -(-40 * bar["rows"] // tallest))
 
-    if labels := list(dict.fromkeys(label for split in splits.values() for label in split["labels"])):
-        lines += ["", f"{f'{len(labels):,} labels':42}" + "".join(f"{TITLES[name]:>12}" for name in splits)]
-        ends = labels if len(labels) <= SHOWN_LABELS else [*labels[: SHOWN_LABELS - 5], None, *labels[-5:]]
-        for label in ends:
-            counts = "".join(f"{split['labels'].get(label, 0):12,}" for split in splits.values())
-            lines.append(f"{printable(' '.join(label.split()))[:40]:42}{counts}" if label else "... (--json has all)")
-        if unseen := [label for label in labels if label not in splits["train"]["labels"]]:
-            lines.append(printable(f"notice: {len(unseen):,} label(s) are not in the training rows, as {unseen[0]!r}."))
-    return lines + [f"\nToken shards: {found['folder']}"] * bool(found["folder"])
+def _length_chart(histogram: list[dict[str, int]]) -> list[str]:
+    lines = ["", "Training rows by length"]
+    most_rows = max(bar["rows"] for bar in histogram)
+    for bar in histogram:
+        width = math.ceil(BAR_WIDTH * bar["rows"] / most_rows)
+        lines.append("{from:7,} to {to:<7,}{rows:10,} ".format(**bar) + "#" * width)
+    return lines
+
+
+def _label_table(splits: dict[str, Any]) -> list[str]:
+    labels = list(dict.fromkeys(itertools.chain.from_iterable(split["labels"] for split in splits.values())))
+    if not labels:
+        return []
+
+    def line(label: str) -> str:
+        name = printable(" ".join(label.split()))[:40]
+        return f"{name:42}" + "".join(f"{split['labels'].get(label, 0):12,}" for split in splits.values())
+
+    lines = ["", f"{len(labels):,} labels".ljust(42) + "".join(f"{TITLES[name]:>12}" for name in splits)]
+    if len(labels) <= SHOWN_LABELS:
+        lines += map(line, labels)
+    else:
+        lines += map(line, labels[: SHOWN_LABELS - RAREST_LABELS])
+        lines.append("... (--json has all)")
+        lines += map(line, labels[-RAREST_LABELS:])
+    if unseen := [label for label in labels if label not in splits["train"]["labels"]]:
+        lines.append(printable(f"notice: {len(unseen):,} label(s) are not in the training rows, as {unseen[0]!r}."))
+    return lines

@@ -13,17 +13,23 @@ RESERVED = ("messages", "add_generation_prompt")
 
 
 def from_flag(words: Sequence[str]) -> dict[str, Any]:
-    """A value is JSON where it reads as such, since a template takes the text "false" for true."""
     options = {}
     for word in words:
         key, equals, text = word.partition("=")
         key = key.replace("-", "_")
         if not equals or not key.isidentifier():
             raise InputError("--data.chat-options takes KEY=VALUE words, such as enable_thinking=false.")
-        options[key] = None if text == "None" else BOOLEANS.get(text.lower(), text)
-        with contextlib.suppress(ValueError, RecursionError):
-            options[key] = json.loads(text)
+        options[key] = _value_of(text)
     return _checked(options, "--data.chat-options")
+
+
+def _value_of(text: str) -> Any:
+    """JSON where it reads as such, since a template takes the text "false" for true."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if text == "None":
+        return None
+    return BOOLEANS.get(text.lower(), text)
 
 
 def from_row(value: Any, field: str) -> dict[str, Any]:
