@@ -1,5 +1,6 @@
 """How many tokens a PEFT adapter was made for. Only the shapes of its tensors tell that its base was resized."""
 
+import itertools
 import re
 from typing import Any
 
@@ -41,9 +42,13 @@ def trained_tokens(settings: dict[str, Any]) -> list[int]:
     """Those whose rows are trained in any table, by adapter_config.json."""
     indices = settings.get("trainable_token_indices") or []
     lists = list(indices.values()) if isinstance(indices, dict) else [indices]
-    if not all(isinstance(ids, list) and all(type(id) is int and 0 <= id < 2**24 for id in ids) for ids in lists):
+    if not all(map(_are_token_ids, lists)):
         raise InputError(
             f"--model.adapter: trainable_token_indices = {indices!r:.80} in its adapter_config.json must be "
             "a list of token ids, or such lists by layer."
         )
-    return [id for ids in lists for id in ids]
+    return list(itertools.chain(*lists))
+
+
+def _are_token_ids(ids: Any) -> bool:
+    return isinstance(ids, list) and all(type(id) is int and 0 <= id < 2**24 for id in ids)

@@ -17,12 +17,13 @@ from tqdm import tqdm
 from loratrain import InputError
 from loratrain.prepare import storage
 from loratrain.prepare.examples import Example
-from loratrain.prepare.shards import Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
+from loratrain.prepare.shards import Arrays, Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
 from loratrain.redaction import hidden
 
 FORMAT_VERSION = 1
 ROW_DIGESTS = "rows.u64"
+MAX_REMARKS = 10
 # These say which files are read or how their rows are used, and leave a file's tokens as they are.
 NOT_IN_THE_KEY = {"path", "val_path", "test_path", "max_samples", "shuffle", "seed", "stream", "cache_dir", "tokenizer"}
 NOT_IN_THE_KEY |= {"subset", "revision", "split", "val_split", "test_split", "catalogue", "fetch_command", "max_length"}
@@ -49,8 +50,9 @@ class Prepared:
 
     def row_digests(self) -> np.ndarray:
         """Of the rows, also where they were joined into blocks."""
-        file = self.folder and self.folder / ROW_DIGESTS
-        return np.fromfile(file, np.uint64) if file and file.exists() else self.shards.digests()
+        if self.folder and (self.folder / ROW_DIGESTS).exists():
+            return np.fromfile(self.folder / ROW_DIGESTS, np.uint64)
+        return self.shards.digests()
 
 
 def cached_shards(files: list[Path], converter: Converter) -> Prepared:
@@ -63,21 +65,31 @@ def cached_shards(files: list[Path], converter: Converter) -> Prepared:
         if checksums != [storage.sha256(file, root) for file in files]:
             raise InputError(f"{files[0]} or a file beside it changed while it was being read. Run the command again.")
 
-    def made(is_sound: Callable[[Path], object]) -> Prepared:
-        prepared = open_prepared(storage.make_once(folder, fill, is_sound))
-        if prepared is None:
-            raise InputError(f"{folder} is damaged again. Check the disk, or choose another --data.cache-dir.")
-        return prepared
-
     def remake() -> Shards:
-        again = made(_has_sound_rows)  # another rank may have made it by now
+        again = _open_or_make(folder, fill, _open_and_check_rows)  # another rank may have made it by now
         if again.content != first.content:
             raise InputError(f"{folder} was damaged, and the data now gives other tokens. Run the command again.")
         return again.shards
 
-    first = made(open_prepared)
+    first = _open_or_make(folder, fill, open_prepared)
     first.remake = remake
     return first
+
+
+def _open_or_make(folder: Path, fill: Callable[[Path], None], try_open: Callable[[Path], Prepared | None]) -> Prepared:
+    prepared: Prepared | None = None
+
+    def is_sound(folder: Path) -> bool:
+        nonlocal prepared
+        prepared = try_open(folder)
+        return prepared is not None
+
+    storage.make_once(folder, fill, is_sound)
+    if prepared is None:  # it was made just now
+        prepared = open_prepared(folder)
+    if prepared is None:
+        raise InputError(f"{folder} is damaged again. Check the disk, or choose another --data.cache-dir.")
+    return prepared
 
 
 def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
@@ -120,12 +132,12 @@ def _matches_its_digests(prepared: Prepared) -> bool:
     return np.array_equal(digests, shards.digests()) and shards.content() == prepared.content
 
 
-def _has_sound_rows(folder: Path) -> bool:
+def _open_and_check_rows(folder: Path) -> Prepared | None:
     prepared = open_prepared(folder)
     try:
-        return prepared is not None and _matches_its_digests(prepared)
+        return prepared if prepared and _matches_its_digests(prepared) else None
     except (DamagedRow, pa.ArrowException):
-        return False
+        return None
 
 
 def nothing_left(name: object, tally: Tally) -> InputError:
@@ -136,18 +148,19 @@ def nothing_left(name: object, tally: Tally) -> InputError:
 
 def joined(batches: Iterator[Batch], length: int, remarks: list[str]) -> Iterator[Batch]:
     """Rows laid end to end and cut into blocks."""
-    left, made = np.empty(0, np.int32), 0
+    left = np.empty(0, np.int32)
+    count = 0
     for batch in batches:
-        full, left = blocks(np.concatenate([left, Shards([batch]).parts[0][1]]), length)
-        made += len(full)
+        full, left = blocks(np.concatenate([left, Arrays.of(batch).tokens]), length)
+        count += len(full)
         yield to_batch(full)
-    if not made and len(left) > 1:
+    if count:
+        remarks.append(
+            f"Joined and cut into {count:,} blocks of {length:,} tokens; the last {len(left):,} are left out."
+        )
+    elif len(left) > 1:
         remarks.append(f"The text has only {len(left):,} tokens, which make one short block.")
         yield to_batch([Example(left, np.arange(len(left)) > 0)])
-    elif made:
-        remarks.append(
-            f"Joined and cut into {made:,} blocks of {length:,} tokens; the last {len(left):,} are left out."
-        )
 
 
 def _write(folder: Path, files: list[Path], converter: Converter) -> None:
@@ -155,35 +168,53 @@ def _write(folder: Path, files: list[Path], converter: Converter) -> None:
     remarks: list[str] = []
     progress = _Progress(sum(file.stat().st_size for file in files))
 
-    def all_windows() -> Iterator[Window]:
-        before = 0
-        for file in files:
-            reader = converter.read(file)
-            for window in windows(reader, file):
-                progress.bytes_read = before + reader.position
-                yield window
-            before += reader.size
-            remarks.extend(f"{hidden(file.name)} {remark}." for remark in reader.remarks if len(remarks) < 10)
-
-    def batches() -> Iterator[Batch]:
+    def row_batches() -> Iterator[Batch]:
         nonlocal tally
-        for batch, counted in convert_all(converter, all_windows()):
+        for batch, counted in convert_all(converter, _all_windows(files, converter, progress, remarks)):
             tally += counted
             progress.show(tally.rows_read)
-            if converter.task.joins_rows and len(batch):
-                with (folder / ROW_DIGESTS).open("ab") as file:
-                    file.write(Shards([batch]).digests().data)
             yield batch
 
+    batches = row_batches()
+    if converter.task.joins_rows:
+        batches = joined(_noting_digests(batches, folder / ROW_DIGESTS), converter.encoder.max_length, remarks)
     with progress.bar:
-        joins = converter.task.joins_rows
-        write_shards(folder, joined(batches(), converter.encoder.max_length, remarks) if joins else batches())
+        write_shards(folder, batches)
+
     shards = Shards.mapped(folder)
     if not len(shards):
         raise nothing_left(files[0], tally)
-    summary = {"format_version": FORMAT_VERSION, "examples": len(shards), "content": shards.content()}
-    summary |= {"tally": dataclasses.asdict(tally), "remarks": remarks}
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "examples": len(shards),
+        "content": shards.content(),
+        "tally": dataclasses.asdict(tally),
+        "remarks": remarks,
+    }
     (folder / "summary.json").write_text(json.dumps(summary, indent=2))
+
+
+def _all_windows(
+    files: list[Path], converter: Converter, progress: "_Progress", remarks: list[str]
+) -> Iterator[Window]:
+    bytes_before = 0
+    for file in files:
+        reader = converter.read(file)
+        for window in windows(reader, file):
+            progress.bytes_read = bytes_before + reader.position
+            yield window
+        bytes_before += reader.size
+        for remark in reader.remarks:
+            if len(remarks) < MAX_REMARKS:
+                remarks.append(f"{hidden(file.name)} {remark}.")
+
+
+def _noting_digests(batches: Iterator[Batch], path: Path) -> Iterator[Batch]:
+    for batch in batches:
+        if len(batch):
+            with path.open("ab") as file:
+                file.write(Shards([batch]).digests().data)
+        yield batch
 
 
 class _Progress:
@@ -192,7 +223,9 @@ class _Progress:
     def __init__(self, size: int) -> None:
         layout = "Preparing {percentage:3.0f}% {bar} {desc}{remaining} left"
         self.bar = tqdm(total=size, bar_format=layout, delay=1, leave=False, disable=None)
-        self.size, self.bytes_read, self.shown = max(1, size), 0, time.monotonic()
+        self.size = max(1, size)
+        self.bytes_read = 0
+        self.shown = time.monotonic()
 
     def show(self, rows: int) -> None:
         if not self.bar.disable:

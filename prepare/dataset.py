@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from loratrain import InputError, printable
-from loratrain.config import EXAMPLE_DATA, Config
+from loratrain.config import EXAMPLE_DATA, Config, Data
 from loratrain.prepare.cache import Prepared, cached_shards, joined
 from loratrain.prepare.examples import PLAIN_TEXT, Encoder, Example
 from loratrain.prepare.origin import Origin
@@ -60,61 +60,103 @@ class Dataset:
         """Of the examples themselves, so that it outlasts a move, another file format, or a new version."""
         splits = self.train, self.val, self.test
         parts = [rows.source.content.encode() + rows.numbers.astype("<i8").tobytes() for rows in splits]
-        parts += [file.name.encode() for file in (self.stream.files if self.stream else ())]
+        if self.stream:
+            parts += [file.name.encode() for file in self.stream.files]
         return hashlib.sha256(b"\n".join(parts)).hexdigest()[:32]
 
 
 def prepare(config: Config, origin: Origin | None = None) -> Dataset:
-    data, task = config.data, config.objective
-    if config.split.val * (not data.val_path) + config.split.test * (not data.test_path) >= 1:
+    """Finds the files, tokenises them or opens their cached shards, and splits the rows."""
+    data = config.data
+    task = config.objective
+    _check_flags(config)
+    encoder = Encoder((origin or Origin(config)).tokenizer, data)
+    converter = Converter(encoder, task, stratify=None if task.joins_rows else config.split.stratify)
+    report: list[str] = []
+    files = find_files(config, report)
+
+    # Held-out files come first: once rows are joined into blocks, those that they share can't be taken out.
+    given: dict[str, Prepared] = {}
+    for name in ("val", "test"):
+        if files[name]:
+            given[name] = cached_shards(_local(files[name]), Converter(encoder, task))
+            if task.joins_rows and files[name] != files["train"]:
+                converter.held_out.update(given[name].row_digests().tolist())
+
+    if data.stream:
+        stream = Stream(files["train"], Converter(encoder, task), config.data_seed)
+        source = stream.head(converter)
+    else:
+        stream = None
+        source = cached_shards(_local(files["train"]), converter)
+    report.insert(0, describe(_title(data), files["train"], source.tally, source.remarks))
+
+    splits = _by_share(source, config, converter.stratify, report)
+    for name, prepared in given.items():
+        splits[name] = _all_rows(prepared)
+        report.append(describe(f"{TITLES[name].capitalize()} data", files[name], prepared.tally, prepared.remarks))
+    shared = _keep_apart(splits, report) if given else {}
+    if count := source.tally.notes.get(f"dropped: {SHARED}"):
+        shared["before_joining"] = count
+    if stream:
+        _finish_stream_splits(stream, splits, source, converter)
+
+    report += _closing_lines(config, splits, source.tally, encoder)
+    report = [printable(hidden(line)) for line in report]
+    return Dataset(splits["train"], splits["val"], splits["test"], encoder, report, shared, stream)
+
+
+def _check_flags(config: Config) -> None:
+    data = config.data
+    val_share = 0 if data.val_path else config.split.val
+    test_share = 0 if data.test_path else config.split.test
+    if val_share + test_share >= 1:
         raise InputError("--split.val and --split.test together leave nothing for training. Lower them.")
     try:
         b"a".decode(data.encoding or "utf-8", "ignore")
     except (LookupError, UnicodeError):
         raise InputError(f"--data.encoding {data.encoding}: no such encoding. Use a name such as cp1251.") from None
-    encoder = Encoder((origin or Origin(config)).tokenizer, data)
-    converter = Converter(encoder, task, None if task.joins_rows else config.split.stratify)
-    report: list[str] = []
-    files = find_files(config, report)
 
-    given = {
-        name: cached_shards(_local(files[name]), Converter(encoder, task)) for name in ("val", "test") if files[name]
-    }
-    if task.joins_rows:
-        apart = [prepared for name, prepared in given.items() if files[name] != files["train"]]
-        converter.held_out = {digest for prepared in apart for digest in prepared.row_digests().tolist()}
 
-    stream = Stream(files["train"], Converter(encoder, task), config.data_seed) if data.stream else None
-    source = stream.head(converter) if stream else cached_shards(_local(files["train"]), converter)
-    title = "The stream's first rows" if stream else "Data" if data.path else "No --data.path, so the shipped example"
-    report.insert(0, describe(title, files["train"], source.tally, source.remarks))
-    splits = _by_share(source, config, converter.stratify, report)
-    for name, prepared in given.items():
-        splits[name] = Rows(prepared, np.arange(len(prepared.shards)))
-        report.append(describe(f"{TITLES[name].capitalize()} data", files[name], prepared.tally, prepared.remarks))
-    shared = _keep_apart(splits, report) if given else {}
-    if count := source.tally.notes.get(f"dropped: {SHARED}"):
-        shared["before_joining"] = count
-    if 0 < source.tally.notes.get(PLAIN_TEXT, 0) < source.tally.rows_kept:
-        report.append(
+def _title(data: Data) -> str:
+    if data.stream:
+        return "The stream's first rows"
+    return "Data" if data.path else "No --data.path, so the shipped example"
+
+
+def _all_rows(prepared: Prepared) -> Rows:
+    return Rows(prepared, np.arange(len(prepared.shards)))
+
+
+def _finish_stream_splits(stream: Stream, splits: dict[str, Rows], head: Prepared, converter: Converter) -> None:
+    """Tells the stream which rows to skip. Only then can the splits of its first window be joined into blocks."""
+    before_joining = np.array(list(converter.held_out), np.uint64)
+    stream.held_out = np.concatenate([splits["val"].digests(), splits["test"].digests(), before_joining])
+    if not converter.task.joins_rows:
+        return
+    for name, rows in splits.items():
+        if rows.source is head and len(rows):
+            batches = joined(iter([to_batch(list(rows))]), converter.encoder.max_length, remarks=[])
+            shards = Shards(list(batches))
+            splits[name] = _all_rows(Prepared(shards, shards.content(), head.tally, remarks=[]))
+
+
+def _closing_lines(config: Config, splits: dict[str, Rows], tally: Tally, encoder: Encoder) -> list[str]:
+    lines = []
+    if 0 < tally.notes.get(PLAIN_TEXT, 0) < tally.rows_kept:
+        lines.append(
             "warning: some rows are plain text and others are not. To refuse the odd ones, give --data.format."
         )
-
-    if stream:
-        stream.held_out = np.concatenate(
-            [splits["val"].digests(), splits["test"].digests(), np.array([*converter.held_out], np.uint64)]
-        )
-        for name, rows in splits.items():
-            if task.joins_rows and rows.source is source and rows:
-                shards = Shards(list(joined(iter([to_batch(list(rows))]), encoder.max_length, [])))
-                splits[name] = Rows(Prepared(shards, shards.content(), source.tally, []), np.arange(len(shards)))
-    train, val, test = splits.values()
-    unit = "blocks" if task.joins_rows else "rows"
-    using = f"Using {len(train):,} {unit} ({train.lengths().sum():,} tokens) for training"
-    using = f"Streaming all other {unit} for training" if stream else using
-    report.append(f"{using}, {len(val):,} for validation and {len(test):,} for the test.")
-    report += [f"warning: {warning}" for warning in encoder.warnings(not config.lora.r and not config.model.adapter)]
-    return Dataset(train, val, test, encoder, [printable(hidden(line)) for line in report], shared, stream)
+    unit = "blocks" if config.objective.joins_rows else "rows"
+    if config.data.stream:
+        using = f"Streaming all other {unit}"
+    else:
+        using = f"Using {len(splits['train']):,} {unit} ({splits['train'].lengths().sum():,} tokens)"
+    lines.append(
+        f"{using} for training, {len(splits['val']):,} for validation and {len(splits['test']):,} for the test."
+    )
+    all_weights_train = not config.lora.r and not config.model.adapter
+    return lines + [f"warning: {warning}" for warning in encoder.warnings(all_weights_train)]
 
 
 def find_files(config: Config, report: list[str]) -> dict[str, list[File]]:
@@ -124,8 +166,11 @@ def find_files(config: Config, report: list[str]) -> dict[str, list[File]]:
         "val": (data.val_path, Sources(data, "--data.val-path", data.val_split)),
         "test": (data.test_path, Sources(data, "--data.test-path", data.test_split)),
     }
-    files = {name: sources.find(paths) for name, (paths, sources) in wanted.items()}
-    report += [f"notice: {remark}" for _, sources in wanted.values() for remark in sources.remarks]
+    files = {}
+    for name, (paths, sources) in wanted.items():
+        files[name] = sources.find(paths)
+        report += [f"notice: {remark}" for remark in sources.remarks]
+
     held_out = {file.resolve() for file in _local(files["val"] + files["test"])}
     in_both = [file for file in _local(files["train"]) if file.resolve() in held_out]
     if in_both != files["train"]:  # a folder or a glob took in a held-out file too
@@ -140,19 +185,26 @@ def _local(files: list[File]) -> list[Path]:
 
 def _by_share(source: Prepared, config: Config, stratify: str | None, report: list[str]) -> dict[str, Rows]:
     """The test rows go first, so that they stay the same when --split.val changes."""
-    data, count, seed = config.data, len(source.shards), config.data_seed
+    data = config.data
+    count = len(source.shards)
+    seed = config.data_seed
     order = np.arange(count) if seed is None else np.random.default_rng(seed).permutation(count)
-    order = order if data.stream else order[: data.max_samples]
-    digests, strata = source.shards.digests(), strata_of(source.shards, config.split) if stratify else None
+    if not data.stream:
+        order = order[: data.max_samples]
+    total = len(order)
+    digests = source.shards.digests()
+    strata = strata_of(source.shards, config.split) if stratify else None
     if strata is not None and strata.max() > max(100, count / 2):
         report.append(f"notice: few rows have the same {stratify}. If it is a number, add --split.bins 10.")
-    splits, total = {}, len(order)
-    for name, share, given in (("test", config.split.test, data.test_path), ("val", config.split.val, data.val_path)):
-        order, taken = hold_out(order, 0 if given else round(total * share), digests, strata)
-        splits[name] = Rows(source, np.sort(taken))
-        if share and not given and not len(taken):
+
+    held_out = {}
+    for name, share, path in (("test", config.split.test, data.test_path), ("val", config.split.val, data.val_path)):
+        wanted = 0 if path else round(total * share)
+        order, taken = hold_out(order, wanted, digests, strata)
+        held_out[name] = Rows(source, np.sort(taken))
+        if share and not path and not len(taken):
             report.append(f"notice: {total} rows are too few, or too alike, for --split.{name} {share} to take any.")
-    return {"train": Rows(source, np.sort(order)), "val": splits["val"], "test": splits["test"]}
+    return {"train": Rows(source, np.sort(order)), "val": held_out["val"], "test": held_out["test"]}
 
 
 def _keep_apart(splits: dict[str, Rows], report: list[str]) -> dict[str, int]:
@@ -173,7 +225,9 @@ def _keep_apart(splits: dict[str, Rows], report: list[str]) -> dict[str, int]:
 
 
 def describe(title: str, files: list[File], tally: Tally, remarks: list[str]) -> str:
-    names = ", ".join(file.name for file in files[:3]) + f" and {len(files) - 3:,} more" * (len(files) > 3)
+    names = ", ".join(file.name for file in files[:3])
+    if len(files) > 3:
+        names += f" and {len(files) - 3:,} more"
     details = [f"{count:,} {note}" for note, count in tally.notes.items()]
     details += [f"Skipped {row}" for row in tally.bad_rows] + remarks
     counts = f"{tally.rows_read:,} rows read, {tally.rows_kept:,} kept."

@@ -46,8 +46,9 @@ class Example:
     def joined(cls, parts: Sequence["Example"]) -> Self:
         """Sequences that are always in the same pass, where what they open with is computed once."""
         starts = tuple(itertools.accumulate(len(part.tokens) for part in parts[:-1]))
-        tokens, trained = zip(*((part.tokens, part.trained) for part in parts), strict=True)
-        return cls(np.concatenate(tokens), np.concatenate(trained), starts=starts)
+        tokens = np.concatenate([part.tokens for part in parts])
+        trained = np.concatenate([part.trained for part in parts])
+        return cls(tokens, trained, starts=starts)
 
     def sequences(self) -> list["Example"]:
         if not self.starts:
@@ -65,8 +66,11 @@ class Dropped(Exception):
 
 
 class Encoder:
+    """What a task turns a row into an `Example` with."""
+
     def __init__(self, tokenizer: Tokenizer, data: Data) -> None:
-        self.tokenizer, self.data = tokenizer, data
+        self.tokenizer = tokenizer
+        self.data = data
         self.notes: Counter[str] = Counter()  # rows, by what happened to them
         sources = choose_template(data.chat_template, tokenizer.chat_templates)
         self.options = chat_options.from_flag(data.chat_options)
@@ -86,8 +90,11 @@ class Encoder:
         """What the row holds, besides the `columns` that are used already. --data.format overrules `layout`."""
         columns = columns or Columns(row, self.data)
         content = interpret(columns, layout if self.data.format == "auto" else self.data.format)
+        note = f"read from {' + '.join(columns.used)}"
         unused = ", ".join([name[:40] for name in row if name not in columns.used][:8])
-        self.notes[f"read from {' + '.join(columns.used)}" + f" (not from {unused})" * bool(unused)] += 1
+        if unused:
+            note += f" (not from {unused})"
+        self.notes[note] += 1
         self.notes.update(sorted(self.row_notes(content)))
         return content
 
@@ -96,8 +103,7 @@ class Encoder:
         content = self.read(row)
         if isinstance(content, Labelled):
             self.notes["are labelled text: the label is trained as the reply (--data.format text trains the text)"] += 1
-            turns = [{"role": "user", "content": content.text}, {"role": "assistant", "content": content.label}]
-            example = self.cut(self.conversation(Conversation(content.system + turns)))
+            example = self.cut(self.conversation(content.as_conversation()))
             return Example(example.tokens, example.trained, content.label)
         if isinstance(content, Preference):
             self.notes["are preference pairs: only the chosen response is trained"] += 1
@@ -121,60 +127,50 @@ class Encoder:
         rejected = self.conversation(content.rejected, may_be_empty=True, add_stop=add_stop)
         self.notes |= with_chosen  # the larger of each count: rows are counted, not responses
         if np.array_equal(chosen.tokens[: self.max_length], rejected.tokens[: self.max_length]):
-            cut = len(chosen.tokens) > self.max_length
-            raise Dropped("chosen and rejected are the same" + f" up to --data.max-length {self.max_length}" * cut)
+            if len(chosen.tokens) > self.max_length:
+                raise Dropped(f"chosen and rejected are the same up to --data.max-length {self.max_length}")
+            raise Dropped("chosen and rejected are the same")
         return [chosen, rejected]
 
     def document(self, row: Row) -> Example:
         """For pretraining: all of the row, uncut, with all of it trained."""
-        content = self.read(row, "text" if Columns(row, self.data).find(("text", "content")) else "auto")
-        if isinstance(content, Labelled | str):
-            return self.text(content if isinstance(content, str) else content.text)
+        has_text = Columns(row, self.data).find(("text", "content"))
+        content = self.read(row, "text" if has_text else "auto")
+        if isinstance(content, str):
+            return self.text(content)
+        if isinstance(content, Labelled):
+            return self.text(content.text)
         self.notes["are conversations, of which pretraining trains the prompts too"] += 1
-        return self.conversation(content.chosen if isinstance(content, Preference) else content, cut=False)
+        chat = content.chosen if isinstance(content, Preference) else content
+        return self.conversation(chat, cut=False)
 
     def text(self, text: str, enough: float = math.inf) -> Example:
         """With BOS and EOS. A long text goes in pieces, and no further than is needed: tokenising is memory-hungry."""
-        whole = not isinstance(text, Piece) or (text.opens and text.closes)
-        if whole and not text.strip():
+        opens = not isinstance(text, Piece) or text.opens
+        closes = not isinstance(text, Piece) or text.closes
+        if opens and closes and not text.strip():
             raise Dropped("the text is empty")
+        parts = [text] if isinstance(text, Piece) else pieces([text])
         tokens: list[int] = []
-        for piece in [text] if isinstance(text, Piece) else pieces([text]):
-            goes_on = self.tokenizer.adds_space and not piece.opens
-            tokens += self.tokenizer.encode(piece.removeprefix(" ") if goes_on else piece).ids
+        for piece in parts:
+            would_double_space = self.tokenizer.adds_space and not piece.opens
+            tokens += self.tokenizer.encode(piece.removeprefix(" ") if would_double_space else piece).ids
             if len(tokens) > enough:
                 break
-        opens, closes = (text.opens, text.closes) if isinstance(text, Piece) else (True, True)
         return self.example(tokens, np.ones(len(tokens), bool), opens, closes)
 
     def conversation(
         self, chat: Conversation, cut: bool = True, may_be_empty: bool = False, add_stop: bool = True
     ) -> Example:
         """Without `add_stop`, the text ends where the template ends it, which is where a head reads it."""
-        if cut and len(chat.messages) > self.max_length // 2 + 2:  # a message is two tokens at least
-            chat = replace(chat, messages=chat.messages[: self.max_length // 2 + 2])
+        most_messages = self.max_length // 2 + 2  # a message is two tokens at least
+        if cut and len(chat.messages) > most_messages:
+            chat = replace(chat, messages=chat.messages[:most_messages])
         replies = [turn for turn in chat.messages[1:] if turn["role"] == "assistant"]
-        trained = [turn for turn in replies if is_trained(turn)]
-        if replies and not trained:
-            raise Dropped("every reply is context only")
-        if not any(may_be_empty or turn["content"].strip() or "tool_calls" in turn for turn in trained):
-            raise Dropped("the assistant says nothing")
-        asked = [turn["content"].strip() for turn in chat.messages if turn["role"] == "user"]
-        if asked and not any(asked):
-            raise Dropped("the prompt is empty")
+        _drop_if_nothing_to_learn(chat.messages, replies, may_be_empty)
         template, tools = self.template_for(chat)
         if template is None or chat.verbatim:
-            *prompt, reply = chat.messages
-            if [turn["role"] for turn in prompt] not in (["user"], ["system", "user"]) or "tool_calls" in reply:
-                raise InputError(
-                    "this conversation needs a chat template, and there is none. Add --data.chat-template chatml."
-                )
-            self.notes[JOINED] += 1
-            if tools or "thinking" in reply:
-                self.notes["have tools or reasoning, which only a --data.chat-template can print"] += 1
-            opening = "\n\n".join(turn["content"] for turn in prompt)
-            text = opening + reply["content"]
-            return self.example(*self.mark(text, [(len(opening), len(text))], cut), opens=True, closes=True)
+            return self._without_template(chat, tools, cut)
 
         text, spans, rewritten = template.replies(chat.messages, tools)
         if rewritten:
@@ -185,37 +181,66 @@ class Encoder:
         wanted = [span for span, turn in zip(spans, replies, strict=True) if is_trained(turn)]
         if add_stop and template.end_token and not all(template.is_stopped(text, span) for span in wanted):
             self.notes["have a reply after which the template prints no stop token, so none is trained there"] += 1
-        return self.example(*self.mark(text, wanted, cut))
+        tokens, trained = self.mark(text, wanted, cut)
+        return self.example(tokens, trained)
+
+    def _without_template(self, chat: Conversation, tools: Any, cut: bool) -> Example:
+        *prompt, reply = chat.messages
+        if [turn["role"] for turn in prompt] not in (["user"], ["system", "user"]) or "tool_calls" in reply:
+            raise InputError(
+                "this conversation needs a chat template, and there is none. Add --data.chat-template chatml."
+            )
+        self.notes[JOINED] += 1
+        if tools or "thinking" in reply:
+            self.notes["have tools or reasoning, which only a --data.chat-template can print"] += 1
+        opening = "\n\n".join(turn["content"] for turn in prompt)
+        text = opening + reply["content"]
+        tokens, trained = self.mark(text, [(len(opening), len(text))], cut)
+        return self.example(tokens, trained, opens=True, closes=True)
 
     def template_for(self, chat: Conversation) -> tuple[ChatTemplate | None, Any]:
         """With the row's options, and the tools that it is to print."""
         tools = chat.tools or (self.options | chat.options).get("tools")
-        template = (tools and self.templates.get("tool_use")) or self.template
+        template = self.templates.get("tool_use", self.template) if tools else self.template
         if not chat.options:
             return template, tools
-        if chat.options.keys() - {"tools"} - (template.variables if template else set()):
+        read = template.variables if template else set()
+        if chat.options.keys() - read - {"tools"}:
             self.notes["have chat_template_kwargs that the template does not read"] += 1
         if any(self.options.get(key, value) != value for key, value in chat.options.items()):
             self.notes["have chat_template_kwargs of their own, which overrule --data.chat-options"] += 1
-        return template and template.with_options(chat.options), tools
+        if template:
+            template = template.with_options(chat.options)
+        return template, tools
 
     def mark(self, text: str, spans: list[tuple[int, int]], cut: bool = True) -> tuple[list[int], NDArray[np.bool_]]:
         """The tokens, and which of them overlap a span."""
-        length = 32 * self.max_length if cut else len(text)  # in characters: far past the cut, as a rule
-        while len(encoding := self.tokenizer.encode(text[:length])) < 2 * self.max_length and length < len(text):
-            length *= 4
-        trained, places = np.zeros(len(encoding), dtype=bool), range(len(encoding))
+        encoding = self._encode_past_the_cut(text) if cut else self.tokenizer.encode(text)
+        places = range(len(encoding))
+        trained = np.zeros(len(encoding), dtype=bool)
         for start, end in spans:
+            # From the first token that ends after the span's start, up to the first that starts at its end or later.
             first = bisect.bisect_right(places, start, key=lambda place: encoding.token_to_chars(place)[1])
-            trained[first : bisect.bisect_left(places, end, key=lambda place: encoding.token_to_chars(place)[0])] = True
+            stop = bisect.bisect_left(places, end, key=lambda place: encoding.token_to_chars(place)[0])
+            trained[first:stop] = True
         return encoding.ids, trained
+
+    def _encode_past_the_cut(self, text: str) -> Any:
+        """Of a vast text, only so much that the tokens before --data.max-length are those of the whole."""
+        characters = 32 * self.max_length
+        while True:
+            encoding = self.tokenizer.encode(text[:characters])
+            if len(encoding) >= 2 * self.max_length or characters >= len(text):
+                return encoding
+            characters *= 4
 
     def example(
         self, tokens: list[int], trained: NDArray[np.bool_], opens: bool = False, closes: bool = False
     ) -> Example:
         """Plain text opens and closes with the BOS and EOS that a template would print."""
-        opening, eos = self.tokenizer.opening, self.tokenizer.eos
-        opening = opening if opens and tokens[: len(opening)] != opening else []
+        bos = self.tokenizer.opening
+        eos = self.tokenizer.eos
+        opening = bos if opens and tokens[: len(bos)] != bos else []
         closing = [eos] if closes and eos is not None and tokens[-1:] != [eos] else []
         if opening or closing:
             trained = np.concatenate([np.zeros(len(opening), bool), trained, np.ones(len(closing), bool)])
@@ -230,18 +255,19 @@ class Encoder:
 
     def cut(self, *parts: Example) -> Example:
         """One sequence, or several as one example. No EOS follows a cut reply: that would teach stopping short."""
-        limit, example = self.max_length, parts[0]
+        limit = self.max_length
         if any(len(part.tokens) > limit for part in parts):
             if any(part.trained.any() and not part.trained[:limit].any() for part in parts):
                 raise Dropped(f"the prompt alone fills --data.max-length {limit}")
             self.notes[f"cut to --data.max-length {limit}"] += 1
-            parts = tuple(Example(part.tokens[:limit], part.trained[:limit], example.label) for part in parts)
+            parts = tuple(Example(part.tokens[:limit], part.trained[:limit], parts[0].label) for part in parts)
         return Example.joined(parts) if len(parts) > 1 else parts[0]
 
     def prompt(self, turns: list[Message], system: str | None = None) -> list[int]:
         """The tokens after which the model's answer begins."""
-        system = None if turns[0]["role"] == "system" else system or self.data.system
-        turns = [{"role": "system", "content": system}, *turns] if system else turns
+        system = system or self.data.system
+        if system and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": system}, *turns]
         return self.ask(Conversation(turns))
 
     def ask(self, chat: Conversation) -> list[int]:
@@ -258,13 +284,14 @@ class Encoder:
         return list(self.tokenizer.encode(text).ids)
 
     def stop_tokens(self) -> set[int]:
-        ends = [self.tokenizer.added.get(end) for template in self.templates.values() for end in template.ends.tokens()]
-        return {
-            token for token in (self.tokenizer.eos, *ends, *self.tokenizer.generation_stops) if isinstance(token, int)
-        }
+        ids = [self.tokenizer.eos, *self.tokenizer.generation_stops]
+        for template in self.templates.values():
+            ids += [self.tokenizer.added.get(token) for token in template.ends.tokens()]
+        return {id for id in ids if isinstance(id, int)}
 
     def idle_options(self) -> list[str]:
-        read = {name for template in self.templates.values() for name in template.variables}
+        """A warning for each of --data.chat-options that no template reads."""
+        read = set().union(*(template.variables for template in self.templates.values()))
         return [
             f"{key} in --data.chat-options has no effect: the chat template does not read it."
             for key in self.options
@@ -272,22 +299,36 @@ class Encoder:
         ]
 
     def warnings(self, all_weights_train: bool = False) -> list[str]:
-        found = [
-            f"--data.{flag} holds a backslash and an n, not a line break. For one, write $'...\\n...' in the shell."
-            for flag, text in (("template", self.data.template), ("system", self.data.system))
-            if text and re.search(r"\\n(?![a-z])", text)
-        ]
+        found = []
+        for flag, text in (("--data.template", self.data.template), ("--data.system", self.data.system)):
+            if text and re.search(r"\\n(?![a-z])", text):
+                found.append(
+                    f"{flag} holds a backslash and an n, not a line break. For one, write $'...\\n...' in the shell."
+                )
         found += self.idle_options()
-        if self.template is None:
-            return found
-        end = self.template.end_token
-        known = self.tokenizer.added.get(end or "") in (self.tokenizer.eos, *self.tokenizer.generation_stops)
-        if not end:
-            found.append("no special token ends a reply in this chat template, so generation will not stop by itself.")
-        elif end not in self.tokenizer.added:
-            found.append(f"{end} is not a token of this model, so it will not stop there. Add --lora.chat-tokens.")
-        elif not (known or all_weights_train) and self.tokenizer.added[end] not in self.tokenizer.trained_ids:
-            found.append(
-                f"the model may never have been trained on {end}. So that it learns to stop, add --lora.chat-tokens."
-            )
+        if warning := self._why_it_may_not_stop(all_weights_train):
+            found.append(warning)
         return found
+
+    def _why_it_may_not_stop(self, all_weights_train: bool) -> str | None:
+        if self.template is None:
+            return None
+        end = self.template.end_token
+        if not end:
+            return "no special token ends a reply in this chat template, so generation will not stop by itself."
+        if end not in self.tokenizer.added:
+            return f"{end} is not a token of this model, so it will not stop there. Add --lora.chat-tokens."
+        if end in self.tokenizer.stops or all_weights_train or self.tokenizer.added[end] in self.tokenizer.trained_ids:
+            return None
+        return f"the model may never have been trained on {end}. So that it learns to stop, add --lora.chat-tokens."
+
+
+def _drop_if_nothing_to_learn(messages: list[Message], replies: list[Message], may_be_empty: bool) -> None:
+    trained = [turn for turn in replies if is_trained(turn)]
+    if replies and not trained:
+        raise Dropped("every reply is context only")
+    if not any(may_be_empty or turn["content"].strip() or "tool_calls" in turn for turn in trained):
+        raise Dropped("the assistant says nothing")
+    questions = [turn["content"].strip() for turn in messages if turn["role"] == "user"]
+    if questions and not any(questions):
+        raise Dropped("the prompt is empty")

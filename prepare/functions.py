@@ -23,7 +23,8 @@ def import_file(path: Path, kind: str, built_in_name: str | None = None) -> Modu
         # Under a name of its own, so that a plugin called wandb.py does not hide wandb.
         spec = importlib.util.spec_from_file_location(f"loratrain_{kind}_{path.stem}", path)
         assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
     except Exception as error:
         raise InputError(blame(error, path, f"the {kind} does not load: ")) from error
@@ -33,7 +34,8 @@ def import_file(path: Path, kind: str, built_in_name: str | None = None) -> Modu
 def blame(error: BaseException, path: Path, what: str = "") -> str:
     """An error in a user's file, at the last of its lines that ran."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f"{path}{f', line {lines[-1]}' if lines else ''}: {what}{type(error).__name__}: {error}"
+    where = f"{path}, line {lines[-1]}" if lines else path
+    return f"{where}: {what}{type(error).__name__}: {error}"
 
 
 def names_a_function(text: str) -> bool:
@@ -44,18 +46,21 @@ class UserFunction:
     """FILE.py:NAME; or FILE.py, for its function of the usual name or else its only one."""
 
     def __init__(self, choice: str, usual_name: str, flag: str, modules: dict[Path, ModuleType] | None = None) -> None:
+        """Functions that are given the same `modules` import each file once, and so share its state."""
         file, name = choice.rsplit(":", 1) if re.search(r"\.py:\w+$", choice) else (choice, "")
-        self.path, self.flag = Path(os.path.realpath(user_path(file))), flag  # resolve() raises for a loop of links
+        self.path = Path(os.path.realpath(user_path(file)))  # resolve() raises for a loop of links
+        self.flag = flag
         if self.path.suffix != ".py" or not self.path.is_file():
             raise InputError(f"{flag} {choice}: no such Python file. Name one that defines {usual_name}().")
-        modules = {} if modules is None else modules  # given, the functions of one file share its state
-        module = modules[self.path] = modules.get(self.path) or import_file(self.path, flag.rpartition(".")[2])
-        own = [
-            key
-            for key, value in vars(module).items()
-            if inspect.isfunction(value) and value.__module__ == module.__name__ and not key.startswith("_")
-        ]
-        name = name or (own[0] if len(own) == 1 and not hasattr(module, usual_name) else usual_name)
+        if modules is None:
+            modules = {}
+        if self.path not in modules:
+            modules[self.path] = import_file(self.path, kind=flag.rpartition(".")[2])
+        module = modules[self.path]
+
+        own = _public_functions(module)
+        if not name:
+            name = own[0] if len(own) == 1 and not hasattr(module, usual_name) else usual_name
         self.function: Any = getattr(module, name, None)
         if not callable(self.function):
             raise InputError(
@@ -75,3 +80,12 @@ class UserFunction:
     def __call__(self, row: Any) -> Any:
         with self.blamed():
             return self.function(row)
+
+
+def _public_functions(module: ModuleType) -> list[str]:
+    """Those that it defines, as against imports."""
+    names = []
+    for name, value in vars(module).items():
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_"):
+            names.append(name)
+    return names

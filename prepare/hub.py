@@ -12,7 +12,7 @@ from loratrain import InputError, user_path
 from loratrain.config import Data
 from loratrain.prepare import retries, storage
 from loratrain.prepare.encoding import read_json
-from loratrain.prepare.hub_listing import asking, known_files, list_files
+from loratrain.prepare.hub_listing import known_files, list_files, with_retries
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _assumed_absent: set[tuple[str, str]] = set()  # offline; each gets one notice
@@ -20,7 +20,9 @@ _assumed_absent: set[tuple[str, str]] = set()  # offline; each gets one notice
 
 class Repository:
     def __init__(self, name: str, flag: str, revision: str | None = None) -> None:
-        self.name, self.flag, self.pinned = name, flag, bool(revision)
+        self.name = name
+        self.flag = flag  # that named it, for messages
+        self.pinned = bool(revision)
         self.folder = user_path(name)
         self.revision = revision  # fixed by the first file, so that all come from one commit
         if revision and self.folder.is_dir():
@@ -61,14 +63,14 @@ class Repository:
                 return None  # known to be absent
             else:
                 download = functools.partial(huggingface_hub.hf_hub_download, self.name, file, revision=self.revision)
-                path = Path(asking(download))
+                path = Path(with_retries(download))
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.HTTPError, errors.HFValidationError, OSError) as error:
             if not required and self._counts_as_absent(file, error):
                 return None
             raise InputError(f"{self.flag} {self.name}: {self._cause(file, error)}") from error
-        self.revision = path.parents[file.count("/")].name
+        self.revision = path.parents[file.count("/")].name  # the cache keeps it as snapshots/COMMIT/FILE
         return path
 
     def _is_listed(self, file: str) -> bool | None:

@@ -1,6 +1,7 @@
 """Which files of a Hugging Face data set make up a subset and a split."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Collection
@@ -15,13 +16,17 @@ from loratrain.config import Data
 from loratrain.prepare import hub_splits, retries, storage
 from loratrain.prepare.aliases import BoundedLoader
 from loratrain.prepare.encoding import read_text
-from loratrain.prepare.hub_listing import asking, list_files
+from loratrain.prepare.hub_listing import list_files, with_retries
 from loratrain.prepare.hub_splits import matching
 from loratrain.prepare.readers import SUFFIXES, suffix
 from loratrain.prepare.remote import Remote
 
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-SPLIT_WORDS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "eval"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
+# Hidden files, Office's lock files, a readme or a licence, and the indexes that `datasets` writes.
 NOT_DATA = re.compile(
     r"(?i)(^|/)([.~]|__)|(^|/)((readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json)$"
 )
@@ -42,24 +47,33 @@ def of_split(names: list[str], split: str, where: str, local: bool = False) -> l
 
     Files with no such word count as training data. A folder of nothing else serves any of the three usual splits.
     """
-    wanted = SPLIT_WORDS.get(split, split)
+    wanted = _usual_name(split)
 
-    def marks(name: str) -> set[str]:
-        own = re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", name.lower())
-        words = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
-        return words | ({wanted} if own else set())
+    def splits_named_in(name: str) -> set[str]:
+        splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
+        if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", name.lower()):
+            splits.add(wanted)
+        return splits
 
-    found = {name: marks(name) for name in names}
-    others = sorted(set().union(*found.values()))
-    unmarked_too = (local or not others) if wanted == "train" else local and not others and wanted in SPLIT_WORDS
-    kept = [name for name in names if wanted in found[name] or (unmarked_too and not found[name])]
+    splits_of = {name: splits_named_in(name) for name in names}
+    all_splits = sorted(set().union(*splits_of.values()))
+    if wanted == "train":
+        takes_unmarked = local or not all_splits
+    else:
+        takes_unmarked = local and not all_splits and wanted in SPLIT_WORDS
+    kept = [name for name in names if wanted in splits_of[name] or (takes_unmarked and not splits_of[name])]
     if not kept:
-        choose(split, others or ["train"], "split", where)
+        choose(split, all_splits or ["train"], "split", where)  # raises, and lists them
     return kept
 
 
+def _usual_name(split: str) -> str:
+    return SPLIT_WORDS.get(split, split)
+
+
 def choose(wanted: str | None, there: Collection[str], what: str, where: str) -> str:
-    alike = [name for name in there if wanted and SPLIT_WORDS.get(name, name) == SPLIT_WORDS.get(wanted, wanted)]
+    """The wanted split or subset, by any of its usual names. `where` is a path's flag and value, for the error."""
+    alike = [name for name in there if wanted and _usual_name(name) == _usual_name(wanted)]
     if alike:
         return wanted if wanted in alike else alike[0]
     problem = f"has no {what} {wanted}.{suggestion(wanted, there)}" if wanted else f"has several {what}s."
@@ -71,10 +85,12 @@ def find(name: str, flag: str, split: str, data: Data) -> tuple[list[Remote], st
     """The files of owner/name or hf://datasets/owner/name@revision/glob, and a line that says which they are."""
     import huggingface_hub
 
-    where, address = f"{flag} {name}", ADDRESS.fullmatch(name)
+    where = f"{flag} {name}"
+    address = ADDRESS.fullmatch(name)
     if not address:
         raise InputError(f"{where} is no Hub address. Write owner/name, or hf://datasets/owner/name/FILES.")
-    dataset, revision = address["id"], unquote(address["revision"] or "") or data.revision
+    dataset = address["id"]
+    revision = unquote(address["revision"]) if address["revision"] else data.revision
     commit, names = _listing(dataset, revision, where, storage.cache_root(data))
 
     def remote(path: str) -> Remote:
@@ -83,8 +99,9 @@ def find(name: str, flag: str, split: str, data: Data) -> tuple[list[Remote], st
 
     remarks: list[str] = []
     if glob := address["files"]:
-        below = [glob.rstrip("/") + "/**"]
-        files = matching(names, [glob]) or matching(data_files(names, any_suffix=bool(data.reader)), below)
+        files = matching(names, [glob])
+        if not files:  # it may name a folder
+            files = matching(data_files(names, any_suffix=bool(data.reader)), [glob.rstrip("/") + "/**"])
     else:
         subsets: dict[str, dict[str, Any]] = {}
         for card in ("README.md", ".huggingface.yaml"):  # the second overrules
@@ -102,14 +119,12 @@ def select(
 ) -> tuple[list[str], list[str]]:
     """The files that `datasets` takes for a split, in the order of their names, and remarks on that choice."""
     if subsets:
-        default = [key for key, config in subsets.items() if config.get("default") or key == "default"]
-        if len(subsets) == 1:
-            default = list(subsets)
-        config = subsets[choose(subset or next(iter(default), None), subsets, "subset", where)]
+        config = subsets[choose(subset or _default_subset(subsets), subsets, "subset", where)]
         folder = config.get("data_dir")
         paths = _below(names, folder if isinstance(folder, str) else "")
         if config.get("data_files"):
-            return [paths[path] for path in _declared(config["data_files"], list(paths), split, where, any_format)], []
+            declared = _declared(config["data_files"], list(paths), split, where, any_format)
+            return [paths[path] for path in declared], []
     else:
         paths = _in_subset(names, subset, where)
 
@@ -124,11 +139,19 @@ def select(
     remarks = []
     if others := sorted(set(found) - set(kept)):
         remarks.append(f"It leaves out {len(others):,} in another format, such as {others[0]}.")
-    if split == "train" and (doubtful := [path for path in kept if HELD_OUT.search(path)]):
+    doubtful = [path for path in kept if HELD_OUT.search(path)]
+    if split == "train" and doubtful:
         remarks.append(
             f"As in `datasets`, {doubtful[0]} counts as training data. To choose, write hf://datasets/OWNER/NAME/FILES."
         )
     return sorted(paths[path] for path in kept), remarks
+
+
+def _default_subset(subsets: dict[str, dict[str, Any]]) -> str | None:
+    for name, config in subsets.items():
+        if config.get("default") or name == "default" or len(subsets) == 1:
+            return name
+    return None
 
 
 def _below(names: list[str], folder: str) -> dict[str, str]:
@@ -139,7 +162,9 @@ def _below(names: list[str], folder: str) -> dict[str, str]:
 
 def _in_subset(names: list[str], subset: str | None, where: str) -> dict[str, str]:
     """With no card, a subset is a folder, at any depth. The keys lack its name, which says nothing of the split."""
-    folders = {folder for name in data_files(names, any_suffix=True) for folder in name.split("/")[:-1]}
+    folders: set[str] = set()
+    for name in data_files(names, any_suffix=True):
+        folders.update(name.split("/")[:-1])
     if not subset or (subset == "default" and subset not in folders):
         return {name: name for name in names}
     folder = "/" + choose(subset, sorted(folders) or ["default"], "subset", where) + "/"
@@ -152,8 +177,10 @@ def _declared(declared: Any, names: list[str], split: str, where: str, any_forma
         declared = {entry["split"]: entry.get("path") for entry in declared if isinstance(entry.get("split"), str)}
     splits = {str(key): value for key, value in declared.items()} if isinstance(declared, dict) else {"train": declared}
     patterns = splits[choose(split, splits, "split", where)]
+    if not isinstance(patterns, list):
+        patterns = [patterns]
     files: set[str] = set()
-    for pattern in patterns if isinstance(patterns, list) else [patterns]:
+    for pattern in patterns:
         if not isinstance(pattern, str):
             raise InputError(f"{where}: its card's data_files are no paths. Write hf://datasets/OWNER/NAME/FILES.")
         found = hub_splits.resolve(names, pattern)
@@ -174,7 +201,7 @@ def _listing(dataset: str, revision: str | None, where: str, root: Path) -> tupl
 
     note = root / "listings" / storage.key(huggingface_hub.constants.ENDPOINT, dataset, revision)
     try:
-        info = asking(lambda: huggingface_hub.HfApi().dataset_info(dataset, revision=revision, timeout=60))
+        info = with_retries(lambda: huggingface_hub.HfApi().dataset_info(dataset, revision=revision, timeout=60))
         commit = str(info.sha)
         names = list_files(dataset, "dataset", commit, root)
     except (HTTPError, OSError, ValueError) as error:
@@ -187,14 +214,12 @@ def _listing(dataset: str, revision: str | None, where: str, root: Path) -> tupl
             raise InputError(
                 f"{where}: no such file, and the Hugging Face Hub answers {status}. Run the same command again later."
             ) from error
+        at_revision = f" at revision {revision}" if revision else ""
         raise InputError(
-            f"{where}: no such file, and the Hugging Face Hub gave no such data set"
-            f"{f' at revision {revision}' if revision else ''}. Check spelling and connection; "
-            "a private or gated one needs its terms accepted, and HF_TOKEN."
+            f"{where}: no such file, and the Hugging Face Hub gave no such data set{at_revision}. "
+            "Check spelling and connection; a private or gated one needs its terms accepted, and HF_TOKEN."
         ) from error
-    with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps([commit, names]))
+    storage.write_note(note, json.dumps([commit, names]))
     return commit, names
 
 
@@ -204,14 +229,14 @@ def download(file: Remote) -> Path:
 
     assert file.hub
     dataset, commit, path = file.hub
+    fetch = functools.partial(huggingface_hub.hf_hub_download, dataset, path, repo_type="dataset", revision=commit)
     try:
-        return Path(
-            asking(lambda: huggingface_hub.hf_hub_download(dataset, path, repo_type="dataset", revision=commit))
-        )
+        return Path(with_retries(fetch))
     except (HTTPError, OSError) as error:
+        problem = getattr(error, "strerror", None) or type(error).__name__
         raise InputError(
-            f"Cannot download {file} ({getattr(error, 'strerror', None) or type(error).__name__}). Check connection "
-            "and disk, or use --data.stream; a gated data set needs its terms accepted, and HF_TOKEN."
+            f"Cannot download {file} ({problem}). "
+            "Check connection and disk, or use --data.stream; a gated data set needs its terms accepted, and HF_TOKEN."
         ) from error
 
 

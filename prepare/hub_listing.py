@@ -8,9 +8,9 @@ from pathlib import Path
 from loratrain.prepare import remote, retries, storage
 
 
-def asking(question: Callable[[], retries.Result]) -> retries.Result:
+def with_retries(call: Callable[[], retries.Result]) -> retries.Result:
     """A call of the Hub's client, with a few more tries. A wrong name should still fail soon."""
-    return retries.retried(question, remote.PAUSES[: remote.FIRST_CONTACT_TRIES - 1])
+    return retries.retried(call, remote.PAUSES[: remote.FIRST_CONTACT_TRIES - 1])
 
 
 def list_files(repo: str, kind: str, commit: str, root: Path) -> list[str]:
@@ -23,11 +23,8 @@ def list_files(repo: str, kind: str, commit: str, root: Path) -> list[str]:
 
     names = known_files(repo, kind, commit, root)
     if names is None:
-        names = asking(ask)
-        with contextlib.suppress(OSError):
-            note = _note(repo, kind, commit, root)
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(names))
+        names = with_retries(ask)
+        storage.write_note(_note(repo, kind, commit, root), json.dumps(names))
     return names
 
 

@@ -59,7 +59,9 @@ def resolve(names: list[str], pattern: str) -> list[str]:
 
 def _hidden_parts(path: str) -> tuple[int, int]:
     parts = path.split("/")
-    return sum(part.startswith(".") for part in parts), sum(part.startswith("__") for part in parts[:-1])
+    dotted = sum(part.startswith(".") for part in parts)
+    special_folders = sum(part.startswith("__") for part in parts[:-1])
+    return dotted, special_folders
 
 
 def by_names(names: list[str], any_format: bool) -> dict[str, list[str]]:
@@ -68,7 +70,9 @@ def by_names(names: list[str], any_format: bool) -> dict[str, list[str]]:
     data = set(data_among(visible, any_format))
     # Any file can settle the layout. Where a train.py leaves `datasets` with no data, the data files settle it.
     for candidates in (visible, sorted(data)):
-        splits = {split: [name for name in files if name in data] for split, files in _layout(candidates).items()}
+        splits = {}
+        for split, files in _layout(candidates).items():
+            splits[split] = [name for name in files if name in data]
         if all(splits.values()):
             return splits
     return {}
@@ -82,7 +86,9 @@ def _layout(names: list[str]) -> dict[str, list[str]]:
             splits.setdefault(shard[1], []).append(name)
     if splits:
         return splits
-    for after_keyword in (f"({SEPARATOR}[^/]*)?/", f"{SEPARATOR}[^/]*$"):
+    rest_of_a_folder = f"({SEPARATOR}[^/]*)?/"
+    rest_of_a_file = f"{SEPARATOR}[^/]*$"
+    for after_keyword in (rest_of_a_folder, rest_of_a_file):
         for split, keywords in KEYWORDS.items():
             pattern = re.compile(f"(^|/|{SEPARATOR})({keywords}){after_keyword}")
             if files := [name for name in names if pattern.search(name)]:
@@ -108,8 +114,11 @@ def data_among(names: list[str], any_format: bool) -> list[str]:
 
 def in_one_format(names: list[str]) -> list[str]:
     """The commonest, since a repository often has the same rows in two."""
-    counts = Counter(suffix for name in names for suffix in _suffixes(name) if suffix in FORMATS)
+    counts: Counter[str] = Counter()
+    for name in names:
+        counts.update(suffix for suffix in _suffixes(name) if suffix in FORMATS)
     if not counts:
         return names
-    wanted = {FORMATS[max(FORMATS, key=lambda suffix: counts[suffix])], "zip"}
+    commonest = max(FORMATS, key=lambda suffix: counts[suffix])
+    wanted = {FORMATS[commonest], "zip"}
     return [name for name in names if any(FORMATS.get(suffix) in wanted for suffix in _suffixes(name))]

@@ -37,10 +37,16 @@ TYPES: dict[str, dict[str, tuple[type, ...]]] = {
 
 
 def check_types(path: Path, content: dict[str, Any]) -> None:
-    for key, types in TYPES.get(path.name, {}).items():
+    if path.name not in TYPES:
+        return
+    for key, types in TYPES[path.name].items():
         if key in content and not isinstance(content[key], types):
             raise InputError(f"{path}: {key} must be {NAMES[types[0]]}. Mend it there, or restore the file.")
     head = content.get("head") if path.name == "loratrain.json" else content
-    labels = head.get("id2label") if head and path.name in TYPES else None
-    if labels and not (isinstance(labels, dict) and all(key.removeprefix("-").isdecimal() for key in labels)):
+    labels = head.get("id2label") if head else None
+    if labels and not _is_by_number(labels):
         raise InputError(f"{path}: id2label must give each output's number a name. Mend it there, or restore the file.")
+
+
+def _is_by_number(labels: Any) -> bool:
+    return isinstance(labels, dict) and all(key.removeprefix("-").isdecimal() for key in labels)

@@ -1,5 +1,6 @@
 """Recognises what a row holds: a conversation, a preference pair, a labelled text, or plain text."""
 
+import itertools
 import os
 import re
 from dataclasses import astuple, dataclass, field, replace
@@ -22,7 +23,8 @@ CHOSEN = ("chosen", "chosen_response", "chosen_messages")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment")
 WEAK_LABELS = ("score", "rating", "reward", "target")  # plain text has these too, so only when labels are asked for
-FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")  # in a template: a doubled brace, a {column}, or a stray brace
+SPEAKER = re.compile(r"\nAssistant:|\n###\s*\w+:")  # in a transcript
 
 
 @dataclass
@@ -47,6 +49,10 @@ class Labelled:
     label: str
     system: list[Message]
 
+    def as_conversation(self) -> Conversation:
+        turns = [{"role": "user", "content": self.text}, {"role": "assistant", "content": self.label}]
+        return Conversation(self.system + turns)
+
 
 Content = Conversation | Preference | Labelled | str
 
@@ -68,15 +74,23 @@ class Columns:
     """Looks up a row's values whatever the case and spacing of their names, and notes which were used."""
 
     def __init__(self, row: Row, data: Data) -> None:
-        self.row, self.data = row, data
+        self.row = row
+        self.data = data
         self.names = {plain_name(name): name for name in row}
         self.used: list[str] = []
 
     def find(self, usual: tuple[str, ...] = (), choice: str | None = None, flag: str = "") -> str | None:
-        """The column that the user chose, or else the first usual one that has a value."""
-        if choice is None:
-            names = (self.names[name] for name in usual if name in self.names)
-            return next((name for name in names if self.row[name] is not None and name not in self.used), None)
+        """The column that the user chose, or else the first usual one that has a value and is not used yet."""
+        if choice is not None:
+            return self.require(choice, flag)
+        for plain in usual:
+            name = self.names.get(plain)
+            if name is not None and self.row[name] is not None and name not in self.used:
+                return name
+        return None
+
+    def require(self, choice: str, flag: str) -> str:
+        """The row's own spelling of the column that `flag` names."""
         name = choice if choice in self.row else self.names.get(plain_name(choice))
         if name is None or self.row[name] is None:
             hint = "" if name else suggestion(choice, self.row)
@@ -84,14 +98,21 @@ class Columns:
         return name
 
     def chosen(self, part: str, usual: tuple[str, ...]) -> str | None:
+        """The same as `find`, with the choice that --data.columns.PART makes."""
         return self.find(usual, getattr(self.data.columns, part), f"--data.columns.{part}")
 
     def has(self, usual: tuple[str, ...]) -> bool:
+        """Unlike `find`, it counts a column whose value is null."""
         return any(name in self.names and self.names[name] not in self.used for name in usual)
 
     def take(self, name: str) -> Any:
-        self.used += [name] * (name not in self.used)
+        if name not in self.used:
+            self.used.append(name)
         return self.row[name]
+
+    def list_last(self, names: list[str]) -> None:
+        """The report lists the used columns in the order of the text, which is not the order of their use."""
+        self.used.sort(key=lambda name: name in names)
 
     def text(self, name: str) -> str:
         return as_text(self.take(name), name)
@@ -102,55 +123,79 @@ class Columns:
 
     def fill(self, template: str, flag: str) -> str:
         """Only names are looked up: unlike str.format, it reaches into no attribute."""
-        return FIELD.sub(
-            lambda match: self.text(self.find((), match[1], flag) or "") if match[1] else match[0][0], template
-        )
+
+        def replacement(match: re.Match[str]) -> str:
+            if match[1]:
+                return self.text(self.require(match[1], flag))
+            return match[0][0]  # a doubled brace stands for one
+
+        return FIELD.sub(replacement, template)
 
     def listed(self) -> str:
-        names = [name[:40] + " (null)" * (value is None) for name, value in self.row.items()]
+        names = [f"{name[:40]} (null)" if value is None else name[:40] for name, value in self.row.items()]
         return f"Its columns: {', '.join(names[:20]) or 'none'}."
 
 
 def interpret(columns: Columns, wanted: str = "auto") -> Content:
     """`wanted` is a layout, or auto. Afterwards `columns.used` says what the content was made from."""
-    data, named = columns.data, columns.data.columns
+    data = columns.data
     if wanted == "auto":
-        wanted = "labelled" if named.label else "preference" if named.chosen or named.rejected else "auto"
-    if wanted == "auto" and (named.target or data.response_template):
-        wanted = "prompt_response"
-    if wanted == "text":
-        return _text(columns, TEXTS) or ""
+        wanted = _layout_by_flags(data)
+    is_auto = wanted == "auto"
 
-    if wanted == "preference" or (wanted == "auto" and columns.find(CHOSEN) and columns.has(REJECTED)):
+    if wanted == "text":
+        return _text(columns, TEXTS)
+    if wanted == "preference" or (is_auto and columns.find(CHOSEN) and columns.has(REJECTED)):
         return _preference(columns)
     chat = None if data.template else columns.chosen("input", MESSAGES)
-    if wanted == "messages" or (wanted == "auto" and chat and _is_whole_chat(columns, chat)):
-        chat = _need(chat, "messages", columns)
-        return conversation_of(columns, messages.conversation(columns.take(chat), chat))
+    if wanted == "messages" or (is_auto and chat and _is_whole_chat(columns, chat)):
+        name = _need(chat, "messages", columns)
+        return conversation_of(columns, messages.conversation(columns.take(name), name))
 
-    if data.template:  # first, so that a column that it prints is not the response too
+    if data.template:  # uses up its columns, so that one that it prints is not the response too
         columns.fill(data.template, "--data.template")
     # Beside a response column, even an empty one, text is a prompt: training on it would be wrong.
-    if wanted == "prompt_response" or (wanted == "auto" and columns.has(RESPONSES)):
-        if data.response_template:
-            reply = [{"role": "assistant", "content": columns.fill(data.response_template, "--data.response-template")}]
-        else:
-            response = _need(columns.chosen("target", RESPONSES), "response", columns)
-            reply = messages.turn(columns.take(response), response, "assistant")
-        answered = list(columns.used)
-        prompt = _need(_prompt(columns), "prompt", columns)  # last, so that it can't take the response's column
-        columns.used.sort(key=answered.__contains__)
-        return conversation_of(columns, _context(prompt) + reply)
-
-    if wanted == "labelled" or columns.has(LABELS):
-        value, label = label_of(columns, LABELS + WEAK_LABELS * (wanted == "labelled")), columns.used[-1]
-        text = _text(columns, TEXTS + PROMPTS)
-        text += "" if data.template or named.input else _more(columns)
-        columns.used.sort(key=label.__eq__)
-        return Labelled(text, value, _system(columns))
+    if wanted == "prompt_response" or (is_auto and columns.has(RESPONSES)):
+        return _prompt_and_response(columns)
+    if wanted == "labelled":
+        return _labelled(columns, LABELS + WEAK_LABELS)
+    if columns.has(LABELS):
+        return _labelled(columns, LABELS)
     if columns.has(("role",)) and not data.template:
         raise InputError('the row is a single message. Put a conversation in each row, as {"messages": [...]}.')
     return _text(columns, TEXTS, "messages, prompt and response, preference pair or text")
+
+
+def _layout_by_flags(data: Data) -> str:
+    if data.columns.label:
+        return "labelled"
+    if data.columns.chosen or data.columns.rejected:
+        return "preference"
+    if data.columns.target or data.response_template:
+        return "prompt_response"
+    return "auto"
+
+
+def _prompt_and_response(columns: Columns) -> Conversation:
+    if template := columns.data.response_template:
+        reply = [{"role": "assistant", "content": columns.fill(template, "--data.response-template")}]
+    else:
+        name = _need(columns.chosen("target", RESPONSES), "response", columns)
+        reply = messages.turn(columns.take(name), name, "assistant")
+    response_columns = list(columns.used)
+    prompt = _need(_prompt(columns), "prompt", columns)  # last, so that it can't take the response's column
+    columns.list_last(response_columns)
+    return conversation_of(columns, _as_context(prompt) + reply)
+
+
+def _labelled(columns: Columns, usual_labels: tuple[str, ...]) -> Labelled:
+    label = label_of(columns, usual_labels)
+    label_column = columns.used[-1]
+    text = _text(columns, TEXTS + PROMPTS)
+    if not columns.data.template and not columns.data.columns.input:
+        text += _second_half(columns)
+    columns.list_last([label_column])
+    return Labelled(text, label, _system(columns))
 
 
 def label_of(columns: Columns, usual: tuple[str, ...] = LABELS + WEAK_LABELS) -> str:
@@ -199,33 +244,46 @@ def _prompt(columns: Columns) -> list[Message]:
     if not name:
         return []
     turns = messages.turn(columns.take(name), name, "user")
-    if not columns.data.columns.input and isinstance(columns.row[name], str):
-        turns[-1]["content"] += _more(columns)
-        if (history := columns.find(("history",))) and isinstance(columns.row[history], list):  # [[user, reply], ...]
-            said = [text for pair in columns.take(history) for text in (pair if isinstance(pair, list) else [None])]
-            roles = ("user", "assistant")
-            turns[:0] = [{"role": roles[n % 2], "content": as_text(text, history)} for n, text in enumerate(said)]
-    return turns
+    if columns.data.columns.input or not isinstance(columns.row[name], str):
+        return turns
+    turns[-1]["content"] += _second_half(columns)
+    return _history(columns) + turns
 
 
-def _more(columns: Columns) -> str:
+def _history(columns: Columns) -> list[Message]:
+    """Earlier turns, given as [[question, reply], ...]."""
+    name = columns.find(("history",))
+    if not name or not isinstance(columns.row[name], list):
+        return []
+    texts: list[Any] = []
+    for pair in columns.take(name):
+        texts += pair if isinstance(pair, list) else [None]  # which as_text refuses
+    roles = itertools.cycle(("user", "assistant"))
+    return [{"role": role, "content": as_text(text, name)} for role, text in zip(roles, texts, strict=False)]
+
+
+def _second_half(columns: Columns) -> str:
     name = columns.find(CONTEXTS)
-    return "\n\n" + extra if name and (extra := columns.text(name)).strip() else ""
+    text = columns.text(name) if name else ""
+    return f"\n\n{text}" if text.strip() else ""
 
 
-def _context(turns: list[Message]) -> list[Message]:
+def _as_context(turns: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} for turn in turns]
 
 
 def _system(columns: Columns) -> list[Message]:
     name = columns.chosen("system", SYSTEMS)
-    text = (columns.text(name) if name else None) or columns.data.system
+    own = columns.text(name) if name else ""
+    text = own or columns.data.system
     return [{"role": "system", "content": text}] if text else []
 
 
 def conversation_of(columns: Columns, turns: list[Message]) -> Conversation:
     """These turns, with the row's system prompt, tools and options."""
-    chat = Conversation(turns if turns[0]["role"] == "system" else _system(columns) + turns)
+    if turns[0]["role"] != "system":
+        turns = _system(columns) + turns
+    chat = Conversation(turns)
     if name := columns.find(("tools", "functions")):
         chat.tools = messages.tool_list(columns.take(name), name)
     if name := columns.find(("chat_template_kwargs",)):
@@ -250,28 +308,55 @@ def _chosen_column(columns: Columns) -> str | None:
 
 
 def _preference(columns: Columns) -> Preference:
-    names = [
-        _need(_chosen_column(columns), "chosen response", columns),
-        _need(columns.chosen("rejected", REJECTED), "rejected response", columns),
-    ]
-    chosen, rejected = (messages.turn(columns.take(name), name, "assistant") for name in names)
-    if chosen[0]["role"] != "assistant" and rejected[0]["role"] == "assistant":  # it replaces the chat's last reply
-        prompt, chosen = chosen[:-1], chosen[-1:]
-    elif chosen[0]["role"] != "assistant":  # whole conversations, whose prompt is what they have in common
-        same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
-        shared = [*same, False].index(False)
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif not (prompt := _prompt(columns)):  # whole transcripts, as in HH-RLHF
-        texts = chosen[0]["content"], rejected[0]["content"]
-        common = os.path.commonprefix(texts)  # noqa: RUF071
-        speakers = list(re.finditer(r"\nAssistant:|\n###\s*\w+:", common))
-        cut = speakers[-1].end() if speakers else len(re.sub(r"\s\S*\Z", "", common[-200:])) + len(common[:-200])
-        opening = {
-            "role": "user",
-            "content": _need(common[:cut], "prompt, and the pair's texts open differently", columns),
-        }
-        pair = ([opening, {"role": "assistant", "content": text[cut:]}] for text in texts)
-        return Preference(*(Conversation(turns, verbatim=True) for turns in pair))
-    prompt = _context(_need(prompt, "prompt, and the pair's conversations open differently", columns))
-    shared_part = conversation_of(columns, prompt)  # once: a column that is taken is not found again
-    return Preference(*(replace(shared_part, messages=shared_part.messages + side) for side in (chosen, rejected)))
+    chosen_name = _need(_chosen_column(columns), "chosen response", columns)
+    rejected_name = _need(columns.chosen("rejected", REJECTED), "rejected response", columns)
+    chosen = messages.turn(columns.take(chosen_name), chosen_name, "assistant")
+    rejected = messages.turn(columns.take(rejected_name), rejected_name, "assistant")
+
+    if chosen[0]["role"] == "assistant":
+        prompt = _prompt(columns)
+        if not prompt:
+            return _pair_of_transcripts(columns, chosen[0]["content"], rejected[0]["content"])
+    elif rejected[0]["role"] == "assistant":  # it replaces the chosen chat's last reply
+        prompt = chosen[:-1]
+        chosen = chosen[-1:]
+    else:  # whole conversations, whose prompt is what they have in common
+        length = _common_length(chosen[:-1], rejected[:-1])
+        prompt = chosen[:length]
+        chosen = chosen[length:]
+        rejected = rejected[length:]
+
+    _need(prompt, "prompt, and the pair's conversations open differently", columns)
+    shared = conversation_of(columns, _as_context(prompt))  # once: a column that is taken is not found again
+    return Preference(
+        chosen=replace(shared, messages=shared.messages + chosen),
+        rejected=replace(shared, messages=shared.messages + rejected),
+    )
+
+
+def _common_length(first: list[Message], second: list[Message]) -> int:
+    length = 0
+    while length < min(len(first), len(second)) and first[length] == second[length]:
+        length += 1
+    return length
+
+
+def _pair_of_transcripts(columns: Columns, chosen: str, rejected: str) -> Preference:
+    """Two whole texts, as in HH-RLHF."""
+    prompt = _shared_prompt(chosen, rejected)
+    _need(prompt, "prompt, and the pair's texts open differently", columns)
+
+    def conversation(text: str) -> Conversation:
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text[len(prompt) :]}]
+        return Conversation(turns, verbatim=True)
+
+    return Preference(conversation(chosen), conversation(rejected))
+
+
+def _shared_prompt(chosen: str, rejected: str) -> str:
+    """What both open with, up to the last speaker's name in it, or else to its last whole word."""
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    speakers = list(SPEAKER.finditer(common))
+    if speakers:
+        return common[: speakers[-1].end()]
+    return common[:-200] + re.sub(r"\s\S*\Z", "", common[-200:])  # a word is no longer than that

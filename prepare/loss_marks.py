@@ -28,9 +28,11 @@ def is_trained(turn: dict[str, Any]) -> bool:
 
 def refuse_partial_marks(turn: dict[str, Any], content: Any, field: str) -> None:
     """A reply is trained whole or not at all, so one that asks for less must not pass."""
-    lists = [content, *(turn.get(key) for key in DETAILS)]
-    pieces = [piece for pieces in lists if isinstance(pieces, list) for piece in pieces if isinstance(piece, dict)]
-    if is_trained(turn) and not all(map(is_trained, pieces)):
+    parts = []
+    for value in (content, *map(turn.get, DETAILS)):
+        if isinstance(value, list):
+            parts += [part for part in value if isinstance(part, dict)]
+    if is_trained(turn) and not all(map(is_trained, parts)):
         raise InputError(
             f"{field} keeps a part of its text out of the loss, and only whole turns can be. "
             'Mark the turn with "weight": 0, or remove the marks on its parts.'
@@ -49,7 +51,9 @@ def unheeded(turn: dict[str, Any]) -> Iterator[str]:
 
 
 def _number(value: Any) -> float | None:
+    if isinstance(value, str):
+        value = WORDS.get(value.strip().lower(), value)
     try:
-        return float(WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return None

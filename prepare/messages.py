@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from loratrain import InputError
@@ -11,9 +12,13 @@ from loratrain.prepare.values import as_text, parse_json, plain_name
 
 Message = dict[str, Any]
 
-ROLES = dict.fromkeys(("system", "developer"), "system") | dict.fromkeys(("user", "human"), "user")
-ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant")
-ROLES |= dict.fromkeys(("tool", "function", "ipython", "observation", "function_response", "tool_response"), "tool")
+CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a call a turn of its own
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response", "tool_response"), "tool"),
+}
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -62,6 +67,22 @@ def tool_list(value: Any, field: str) -> Any:
     return [_tool(tool) for tool in tools] if isinstance(tools, list) else tools
 
 
+def call_arguments(message: Message) -> list[Any]:
+    """Those of each of its tool calls."""
+    return [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
+
+
+def with_arguments(message: Message, arguments: Iterable[Any]) -> Message:
+    """The same message, with other arguments for each of its tool calls."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call, new in zip(message["tool_calls"], arguments, strict=True):
+        function = call["function"] | {"arguments": new}
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls}
+
+
 def _tool(tool: Any) -> Any:
     if isinstance(tool, str) and tool.lstrip().startswith("{"):
         tool = decoded(tool, "a tool")
@@ -75,38 +96,50 @@ def _tool(tool: Any) -> Any:
 
 def _message(given: dict[str, Any], field: str) -> Message:
     message = {plain_name(key): value for key, value in given.items() if value is not None}
-    spoken = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(spoken, str) or plain_name(spoken) not in ROLES:
-        raise InputError(f"{field} has the role {spoken!r}. Use system, user, assistant or tool.")
+    speaker = message.pop("role", None) or message.pop("from", None)
+    if not isinstance(speaker, str) or plain_name(speaker) not in ROLES:
+        raise InputError(f"{field} has the role {speaker!r}. Use system, user, assistant or tool.")
+    role = ROLES[plain_name(speaker)]
+
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    content = message.pop("content", message.pop("value", "" if calls else None))
-    if plain_name(spoken) in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
-        calls, content = calls or content, ""
-    role = ROLES[plain_name(spoken)]
+    content = message.pop("value", "" if calls else None)  # ShareGPT's name
+    content = message.pop("content", content)
+    if plain_name(speaker) in CALL_ROLES:
+        calls = calls or content
+        content = ""
     if role == "assistant":
         refuse_partial_marks(message, content, field)
         if not calls and isinstance(content, list):
             calls = [_value(part, "tool_call") for part in content if _is_call(part)]
             content = [part for part in content if not _is_call(part)]
-    parts = isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
-    if role == "tool" and isinstance(content, dict | list) and not parts:
-        text, thoughts = json.dumps(content, ensure_ascii=False, default=str), ""
-    else:
-        text, thoughts = _content(content, f"{field}.content")
+    if role == "tool" and _is_structured_result(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+
+    text, thoughts = _content(content, f"{field}.content")
     message |= {"role": role, "content": text}
-    if thoughts := next((message[key] for key in REASONING if message.get(key)), thoughts):
+    thoughts = next((message[key] for key in REASONING if message.get(key)), thoughts)
+    if thoughts:
         message |= dict.fromkeys(REASONING, as_text(thoughts, f"{field}.reasoning"))  # templates differ in the name
-    if calls := decoded(calls, f"{field}.tool_calls"):
+    calls = decoded(calls, f"{field}.tool_calls")
+    if calls:
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_call(call, f"{field}.tool_calls") for call in listed]
     return message
+
+
+def _is_structured_result(content: Any) -> bool:
+    """As against text, be that in parts."""
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+    return isinstance(content, dict)
 
 
 def _content(value: Any, field: str) -> tuple[str, str]:
     """The text, and the reasoning that its parts hold."""
     if not isinstance(value, list):
         return as_text(value, field), ""
-    text, thoughts = [], []
+    text = []
+    thoughts = []
     for index, part in enumerate(value):
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
@@ -114,8 +147,9 @@ def _content(value: Any, field: str) -> tuple[str, str]:
         elif kind in ("text", "input_text", "output_text"):
             text.append(as_text(_value(part, "text"), f"{field}[{index}].text"))
         else:
+            found = f"a part of type {kind}" if kind else "no part"
             raise InputError(
-                f"{field}[{index}] is {f'a part of type {kind}' if kind else 'no part'}, and only text can be trained. "
+                f"{field}[{index}] is {found}, and only text can be trained. "
                 'Write parts like {"type": "text", "text": "..."}.'
             )
     return "".join(text), "".join(thoughts)
@@ -136,4 +170,5 @@ def _call(call: Any, field: str) -> dict[str, Any]:
         raise InputError(f'{field} must hold calls such as {{"function": {{"name": "f", "arguments": {{}}}}}}.')
     arguments = function.get("arguments") or function.get("parameters") or {}
     function = function | {"arguments": decoded(arguments, f"{field}.arguments")}
-    return (call if "function" in call else {"type": "function"}) | {"function": function}
+    wrapper = call if "function" in call else {"type": "function"}
+    return wrapper | {"function": function}

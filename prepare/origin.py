@@ -41,59 +41,67 @@ class Head:
     @classmethod
     def read(cls, settings: dict[str, Any]) -> "Head":
         names = settings.get("id2label") or {str(n): f"LABEL_{n}" for n in range(settings.get("num_labels", 2))}
-        return cls([str(names[key]) for key in sorted(names, key=int)], True, settings.get("head_reads"))
+        labels = [str(names[key]) for key in sorted(names, key=int)]
+        return cls(labels, classifies=True, reads=settings.get("head_reads"))
 
 
 class Origin:
     """Fills in the settings that the user left to the adapter or to the model."""
 
     def __init__(self, config: Config) -> None:
-        self.config, model = config, config.model
-        model.name, model.adapter = _result_of(model.name, "model"), _result_of(model.adapter, "adapter")
-        if model.adapter and _holds(model.adapter, "config.json") and not _holds(model.adapter, "adapter_config.json"):
-            model.name, model.adapter, model.revision, config.data.tokenizer = model.adapter, None, None, None
-        elif model.name and _holds(model.name, "adapter_config.json") and not _holds(model.name, "config.json"):
-            model.adapter, config.given = model.name, config.given - {"model.name"}
+        self.config = config
+        model = config.model
+        _sort_out_folders(config)
 
         self.adapter = Repository(model.adapter, "--model.adapter") if model.adapter else None
         self.peft = read_json(self.adapter.require("adapter_config.json")) if self.adapter else {}
         self.record = self.adapter.json(RECORD) if self.adapter else {}
-        if "model.name" not in config.given and self.peft.get("base_model_name_or_path"):
-            model.name, model.revision = (
-                self.peft["base_model_name_or_path"],
-                model.revision or self.peft.get("revision"),
-            )
-        for key, value in self.record.get("quant", {}).items():
-            if f"quant.{key}" not in config.given:
-                setattr(config.quant, key, value)
+        self._take_adapters_base()
 
         self.is_blank = model.name is None
         if self.is_blank and self.adapter:
             raise InputError("--model.adapter needs a base, and --model.name is None. Leave one of them out.")
-        self.base = Repository(
-            model.name or str(blank_model(config.scratch, config.data)), "--model.name", model.revision
-        )
+        name = model.name or str(blank_model(config.scratch, config.data))
+        self.base = Repository(name, "--model.name", model.revision)
         self.settings = read_json(self.base.require("config.json"))
-        if stored := self.settings.get("quantization_config"):
-            if stored.get("quant_method", "bitsandbytes") != "bitsandbytes" or not stored.get("load_in_4bit"):
-                raise InputError(
-                    f"{model.name} is stored quantised, and not in bitsandbytes' 4 bits. "
-                    "Name the original model, with --quant.type nf4 or int8."
-                )
-            config.quant.type = stored.get("bnb_4bit_quant_type", "fp4")
-            config.quant.double = bool(stored.get("bnb_4bit_use_double_quant"))
+        self._take_stored_quantisation()
         if not {"data.chat_template", "data.tokenizer"} & config.given:
             self._take_chat_options()
 
+    def _take_adapters_base(self) -> None:
+        """With the quantisation that the adapter was trained over."""
+        config = self.config
+        if "model.name" not in config.given and self.peft.get("base_model_name_or_path"):
+            config.model.name = self.peft["base_model_name_or_path"]
+            config.model.revision = config.model.revision or self.peft.get("revision")
+        for key, value in self.record.get("quant", {}).items():
+            if f"quant.{key}" not in config.given:
+                setattr(config.quant, key, value)
+
+    def _take_stored_quantisation(self) -> None:
+        stored = self.settings.get("quantization_config")
+        if not stored:
+            return
+        if stored.get("quant_method", "bitsandbytes") != "bitsandbytes" or not stored.get("load_in_4bit"):
+            raise InputError(
+                f"{self.config.model.name} is stored quantised, and not in bitsandbytes' 4 bits. "
+                "Name the original model, with --quant.type nf4 or int8."
+            )
+        self.config.quant.type = stored.get("bnb_4bit_quant_type", "fp4")
+        self.config.quant.double = bool(stored.get("bnb_4bit_use_double_quant"))
+
     def _take_chat_options(self) -> None:
         """An export brings the template that it was trained with, and so also that template's options."""
-        config, source = self.config, self.adapter or self.base
+        config = self.config
         are_cleared = PAIRS in config.given and not config.data.chat_options
-        if are_cleared or not (self.adapter or source.folder.is_dir()):
+        is_hub_model = not self.adapter and not self.base.folder.is_dir()
+        if are_cleared or is_hub_model:
             return
-        if saved := self.training_record().get("settings", {}).get("data", {}).get("chat_options"):
+        saved = self.training_record().get("settings", {}).get("data", {}).get("chat_options")
+        if saved:
             typed = merged_pairs(saved, config.as_typed.get(PAIRS, config.data.chat_options))  # it may read ${VAR}
-            config.data.chat_options, config.as_typed[PAIRS] = convert(PAIRS, typed, tuple[str, ...]), typed
+            config.data.chat_options = convert(PAIRS, typed, tuple[str, ...])
+            config.as_typed[PAIRS] = typed
 
     def training_record(self) -> dict[str, Any]:
         """Has the settings and the fingerprints of the run that made this export or checkpoint, if one did."""
@@ -120,39 +128,64 @@ class Origin:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        data, lora = self.config.data, self.config.lora
+        data = self.config.data
+        lora = self.config.lora
         other = Repository(data.tokenizer, "--data.tokenizer") if data.tokenizer else None
-        own = self.adapter if self.adapter and self.adapter.find("tokenizer.json") else None  # as it was trained
-        tokenizer = Tokenizer(self.base, other or own)
-        new = list(lora.tokens)
+        as_trained = self.adapter if self.adapter and self.adapter.find("tokenizer.json") else None
+        tokenizer = Tokenizer(self.base, other or as_trained)
+
+        tokens = list(lora.tokens)
         source = choose_template(data.chat_template, tokenizer.chat_templates).get("default")
         if source and lora.chat_tokens:
-            turns: list[dict[str, Any]] = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-            options = chat_options.from_flag(data.chat_options)
-            text = ChatTemplate(source, tokenizer.special, tokenizer.added, options=options).render(turns)
-            new += [token for token in (*CHAT_TOKEN.findall(text), *tokenizer.added) if token.strip() and token in text]
-        if lora.chat_tokens and not new:
+            tokens += _chat_tokens(source, tokenizer, chat_options.from_flag(data.chat_options))
+        if lora.chat_tokens and not tokens:
             raise InputError(
                 "--lora.chat-tokens finds no special token in the chat template. Add --data.chat-template chatml."
             )
         if self.adapter and (vocabulary := adapter_vocabulary(self.adapter)):
             tokenizer.model_config["vocab_size"] = vocabulary
-        tokenizer.add(new, max([self.record.get("vocabulary", 0), *(id + 1 for id in trained_tokens(self.peft))]))
+        highest_trained = max(trained_tokens(self.peft), default=-1)
+        tokenizer.add(tokens, vocabulary=max(self.record.get("vocabulary", 0), highest_trained + 1))
         return tokenizer
 
 
+def _chat_tokens(source: str, tokenizer: Tokenizer, options: dict[str, Any]) -> list[str]:
+    """The special tokens that a template prints, whether the tokenizer has them yet or not."""
+    template = ChatTemplate(source, tokenizer.special, tokenizer.added, options=options)
+    text = template.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}])
+    return [token for token in (*CHAT_TOKEN.findall(text), *tokenizer.added) if token.strip() and token in text]
+
+
+def _sort_out_folders(config: Config) -> None:
+    """--model.name and --model.adapter may each name a run, a model or an adapter."""
+    model = config.model
+    model.name = _result_of(model.name, "model")
+    model.adapter = _result_of(model.adapter, "adapter")
+    if model.adapter and _is_model(model.adapter) and not _is_adapter(model.adapter):
+        model.name = model.adapter
+        model.adapter = None
+        model.revision = None
+        config.data.tokenizer = None
+    elif model.name and _is_adapter(model.name) and not _is_model(model.name):
+        model.adapter = model.name
+        config.given = config.given - {"model.name"}  # so that the adapter's own base takes its place
+
+
+def _is_model(folder: str) -> bool:
+    return _holds(folder, "config.json")
+
+
+def _is_adapter(folder: str) -> bool:
+    return _holds(folder, "adapter_config.json")
+
+
 def _holds(folder: str, file: str) -> bool:
-    return len(folder) < 4000 and user_path(folder, file).is_file()
+    return len(folder) < 4000 and user_path(folder, file).is_file()  # pathlib raises for a longer path
 
 
 def _result_of(name: str | None, preferred: str) -> str | None:
     """A run folder stands for its adapter or its model."""
-    if (
-        not name
-        or not _holds(name, "config.yaml")
-        or _holds(name, "config.json")
-        or _holds(name, "adapter_config.json")
-    ):
+    if not name or not _holds(name, "config.yaml") or _is_model(name) or _is_adapter(name):
         return name
     for part in (preferred, "adapter", "model"):
         if user_path(name, part).is_dir():

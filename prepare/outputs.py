@@ -33,7 +33,9 @@ def output_test(top: Path, cache: Path) -> Callable[[Path], bool]:
             return IN_A_SWEEP
         if _is_run(folder):
             return IN_A_RUN
-        return IN_A_MODEL if _has(folder, "config.json") and _has(folder, *WEIGHTS) else None
+        if _has(folder, "config.json") and _has(folder, *WEIGHTS):
+            return IN_A_MODEL
+        return None
 
     @functools.cache
     def is_output_folder(folder: Path) -> bool:
@@ -67,7 +69,8 @@ def _is_run(folder: Path) -> bool:
 
 
 def _is_all_ours(folder: Path) -> bool:
-    is_cached = re.fullmatch(r"[0-9a-f]{32}(\.partial)?", folder.name) and _has(folder.parent, f"{folder.stem}.lock")
+    is_named_by_key = re.fullmatch(r"[0-9a-f]{32}(\.partial)?", folder.name)
+    is_cached = is_named_by_key and _has(folder.parent, f"{folder.stem}.lock", f"{folder.stem}.sha256")
     is_default_run = folder.parent.name == "runs" and _is_run(folder)  # with whatever its plugins wrote
     return bool(_has(folder, *MARKERS) or is_cached or is_default_run)
 

@@ -1,12 +1,19 @@
-"""A file behind a URL, read a range at a time. A dropped connection is picked up where it broke."""
+"""A file behind a URL, read a range at a time. A dropped connection is picked up where it broke.
+
+Not fsspec: its HTTP files give up at a dropped connection or a 503, need a server that knows ranges, put a URL's
+secrets in their errors, and join two versions of a file that changes meanwhile.
+"""
 
 import contextlib
 import functools
 import io
+import itertools
+import os
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,9 +21,13 @@ from loratrain import InputError
 from loratrain.prepare import retries
 from loratrain.redaction import REDACTED, without_url_secrets
 
-FIRST_RANGE, LARGEST_RANGE = 2**18, 2**23  # bytes; ranges grow while reading goes straight on
+FIRST_RANGE = 2**18  # bytes; ranges grow while reading is sequential
+LARGEST_RANGE = 2**23
 PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # seconds before each further try: five minutes in all
 FIRST_CONTACT_TRIES = 4  # a wrong address should fail soon
+WHOLE_FILE = HTTPStatus.OK  # from a server that knows no ranges
+PART_OF_FILE = HTTPStatus.PARTIAL_CONTENT
+PAST_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE  # as for an empty file
 
 
 @dataclass(frozen=True)
@@ -30,9 +41,12 @@ class Remote:
 
     def __str__(self) -> str:
         """Without the password or the query, either of which may be a secret."""
+        if self.hub:
+            dataset, _, path = self.hub
+            return f"{dataset}/{path}"
         parts = urlsplit(without_url_secrets(self.url))
-        shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        return f"{self.hub[0]}/{self.hub[2]}" if self.hub else shown
+        host = parts.netloc.rpartition("@")[2]
+        return f"{parts.scheme}://{host}{parts.path}"
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         return io.BufferedReader(RemoteBytes(self))
@@ -53,13 +67,16 @@ class RemoteBytes(io.RawIOBase):
         self.response = contextlib.ExitStack()  # first, since close() runs even if this method raises
         if REDACTED in remote.url:
             raise InputError(f"The address of {remote} was saved without its secrets. Give the whole one again.")
-        self.remote, self.host = remote, urlsplit(remote.url).netloc
-        self.size = -1
+        self.remote = remote
+        self.host = urlsplit(remote.url).netloc
+        self.size = -1  # where the server does not say
         self.asked_pause = 0.0  # by the server's last answer, in seconds
         self.version: str | None = None  # the server's ETag or date
-        self.position, self.range = 0, FIRST_RANGE
-        self.held, self.held_from = b"", 0
-        self.chunks: Iterator[bytes] = iter(())
+        self.position = 0
+        self.range = FIRST_RANGE  # how many bytes to ask for
+        self.held = b""  # what the last fetch gave
+        self.held_from = 0  # and its place in the file
+        self.chunks: Iterator[bytes] = iter(())  # the unread rest of the response
         self._fetch()
 
     def readable(self) -> bool:
@@ -68,8 +85,12 @@ class RemoteBytes(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_CUR:
+            offset += self.position
+        elif whence == os.SEEK_END:
+            offset += self.size
+        self.position = offset
         return self.position
 
     def close(self) -> None:
@@ -77,47 +98,60 @@ class RemoteBytes(io.RawIOBase):
         super().close()
 
     def readinto(self, buffer: Any) -> int:
-        if not 0 <= self.position - self.held_from < len(self.held) and not 0 <= self.size <= self.position:
+        if not self.held_from <= self.position < self.held_from + len(self.held):
+            if 0 <= self.size <= self.position:
+                return 0
             self._fetch()
-        start = max(0, self.position - self.held_from)
-        part = self.held[start : start + len(buffer)] if self.position >= self.held_from else b""
+        start = self.position - self.held_from
+        part = self.held[start : start + len(buffer)]
         buffer[: len(part)] = part
         self.position += len(part)
         return len(part)
 
     def _fetch(self) -> None:
+        """Makes `held` begin at `position`."""
         from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 
-        straight_on = bool(self.held) and self.position == self.held_from + len(self.held)
-        self.range = min(LARGEST_RANGE, 2 * self.range) if straight_on else FIRST_RANGE
+        is_sequential = bool(self.held) and self.position == self.held_from + len(self.held)
+        if is_sequential:
+            self.range = min(LARGEST_RANGE, 2 * self.range)
+        else:
+            self.range = FIRST_RANGE
+            self.chunks = iter(())
         self.held_from = self.position
-        for tries, pause in enumerate([*PAUSES, None], start=1):
-            received = bytearray()
+
+        received = bytearray()
+        for tries in itertools.count(1):
             try:
-                if straight_on:  # a server that knows no ranges is still sending
-                    self._receive(received)
+                self._receive(received)  # a server that knows no ranges is still sending
                 if not received:
                     self._request()
                     self._receive(received)
                 if not received and self.position < self.size:
                     raise ConnectionError("the answer was empty")
+                break
             except OfflineModeIsEnabled:
                 raise InputError(f"Cannot fetch {self.remote}: HF_HUB_OFFLINE is set. Unset it.") from None
             except (HTTPError, OSError) as error:
-                straight_on, self.chunks = False, iter(())
-                problem = str(error) if type(error) is ConnectionError else type(error).__name__  # not the whole URL
-                if not received:
-                    if pause is None or (tries == FIRST_CONTACT_TRIES and self.host not in self.answered):
-                        raise InputError(
-                            f"Cannot fetch {self.remote} ({problem}, {tries} tries). Check address and connection."
-                        ) from None
-                    pause, self.asked_pause = max(pause, min(self.asked_pause, retries.LONGEST_PAUSE)), 0.0
-                    if pause >= 4:
-                        print(f"warning: {self.remote}: {problem}. Trying again in {pause:.0f} s.", file=sys.stderr)
-                    time.sleep(pause)
-                    continue
-            self.held = bytes(received)
-            return
+                self.chunks = iter(())
+                if received:
+                    break  # the next fetch goes on from there
+                self._wait_or_give_up(error, tries)
+        self.held = bytes(received)
+
+    def _wait_or_give_up(self, error: Exception, tries: int) -> None:
+        # The client's own messages hold the whole URL.
+        problem = str(error) if type(error) is ConnectionError else type(error).__name__
+        is_wrong_address = tries == FIRST_CONTACT_TRIES and self.host not in self.answered
+        if is_wrong_address or tries > len(PAUSES):
+            raise InputError(
+                f"Cannot fetch {self.remote} ({problem}, {tries} tries). Check address and connection."
+            ) from None
+        pause = max(PAUSES[tries - 1], min(self.asked_pause, retries.LONGEST_PAUSE))
+        self.asked_pause = 0.0
+        if pause >= 4:
+            print(f"warning: {self.remote}: {problem}. Trying again in {pause:.0f} s.", file=sys.stderr)
+        time.sleep(pause)
 
     def _receive(self, received: bytearray) -> None:
         for chunk in self.chunks:
@@ -133,23 +167,36 @@ class RemoteBytes(io.RawIOBase):
         headers |= {"Range": f"bytes={self.position}-{self.position + self.range - 1}", "Accept-Encoding": "identity"}
         request = _client(bool(self.remote.hub)).stream("GET", self.remote.url, headers=headers, timeout=30)
         response = self.response.enter_context(request)
-        status, told = response.status_code, response.headers
+        status = response.status_code
         if retries.is_transient_status(status):
-            self.asked_pause = retries.retry_after(told)
+            self.asked_pause = retries.retry_after(response.headers)
             raise ConnectionError(f"status {status}")
-        if status not in (200, 206, 416):  # the last: the file is empty
-            access = "; a private or gated data set needs HF_TOKEN" * bool(self.remote.hub)
+        if status not in (WHOLE_FILE, PART_OF_FILE, PAST_THE_END):
+            access = "; a private or gated data set needs HF_TOKEN" if self.remote.hub else ""
             raise InputError(f"Cannot fetch {self.remote}: the server answers {status}. Check the address{access}.")
         self.answered.add(self.host)
-        size = told.get("Content-Length", "") if status == 200 else told.get("Content-Range", "").rpartition("/")[2]
-        size, version = int(size) if size.isdigit() else -1, told.get("ETag") or told.get("Last-Modified")
+
+        size = _file_size(response)
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
         if self.held and (size, version) != (self.size, self.version):
             raise InputError(f"{self.remote} changed while it was being read. Run the command again.")
-        self.size, self.version = size, version
-        self.chunks = iter(()) if status == 416 else _after(response.iter_raw(), self.position * (status == 200))
+        self.size = size
+        self.version = version
+        if status == WHOLE_FILE:
+            self.chunks = _skipping(response.iter_raw(), self.position)
+        elif status == PART_OF_FILE:
+            self.chunks = response.iter_raw()
 
 
-def _after(chunks: Iterator[bytes], skipped: int) -> Iterator[bytes]:
+def _file_size(response: Any) -> int:
+    if response.status_code == WHOLE_FILE:
+        size = response.headers.get("Content-Length", "")
+    else:
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+    return int(size) if size.isdigit() else -1
+
+
+def _skipping(chunks: Iterator[bytes], skipped: int) -> Iterator[bytes]:
     for chunk in chunks:
         if len(chunk) > skipped:
             yield chunk[skipped:]

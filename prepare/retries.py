@@ -48,7 +48,8 @@ def asked_pause(error: BaseException) -> float:
     if status_of(error) not in (429, 503):
         return 0.0
     in_words = re.search(r"retry this action in (?:about )?(\d+) (second|minute|hour)", str(error))
-    return max(retry_after(response_of(error).headers), int(in_words[1]) * UNITS[in_words[2]] if in_words else 0)
+    seconds = int(in_words[1]) * UNITS[in_words[2]] if in_words else 0
+    return max(seconds, retry_after(response_of(error).headers))
 
 
 def is_transient_status(status: int) -> bool:
@@ -65,7 +66,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def retried(action: Callable[[], Result], pauses: Sequence[float], seconds: float = 20) -> Result:
-    """After a transient error. It gives up after `seconds` too, since the Hub's client retries some calls itself."""
+    """Tries again after a transient error. `seconds` is a limit too, since the Hub's client retries on its own."""
     deadline = time.monotonic() + seconds
     for pause in pauses:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from loratrain.prepare import loss_marks
 from loratrain.prepare.chat import ChatTemplate
-from loratrain.prepare.layouts import Content, Conversation, Labelled, Preference
+from loratrain.prepare.layouts import Content, Labelled, Preference
 from loratrain.prepare.messages import REASONING
 from loratrain.prepare.tokenizer import Tokenizer
 from loratrain.prepare.turn_ends import any_of
@@ -21,7 +21,8 @@ class RowNotes:
         markup = {token for token in tokenizer.added if token.strip() and token in sources}
         control = tokenizer.control - (set(tokenizer.new_tokens) - markup)  # --lora.tokens are there to be typed
         # Tokens such as <think> are not flagged as special. They belong in a reply, and are markup anywhere else.
-        self.in_reply, self.in_prompt = any_of(control), any_of(control | markup)
+        self.in_reply = any_of(control)
+        self.in_prompt = any_of(control | markup)
         self.known_keys = KNOWN_KEYS.union(*(template.keys for template in templates))
         self.named_keys: set[str] = set()
 
@@ -29,8 +30,7 @@ class RowNotes:
         if isinstance(content, Preference):
             return self(content.chosen) | self(content.rejected)
         if isinstance(content, Labelled):
-            turns = [{"role": "user", "content": content.text}, {"role": "assistant", "content": content.label}]
-            return self(Conversation(content.system + turns))
+            return self(content.as_conversation())
         if isinstance(content, str):
             return _on_tokens(self.in_reply.findall(content))
 

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -35,10 +34,21 @@ def blank_model(flags: Scratch, data: Data) -> Path:
         size = tokenizers.Tokenizer.from_file(str(file)).get_vocab_size()
     if (flags.vocabulary or size) < size:
         raise InputError(f"--scratch.vocabulary {flags.vocabulary} is less than the tokenizer's {size}. Leave it out.")
-    settings: dict[str, Any] = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "dtype": "float32"}
-    settings |= {"n_embd": flags.width, "n_head": flags.heads, "n_layer": flags.layers, "n_positions": flags.length}
-    settings |= {"vocab_size": flags.vocabulary or size, "bos_token_id": None, "eos_token_id": None}
-    settings |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    settings = {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "dtype": "float32",
+        "n_embd": flags.width,
+        "n_head": flags.heads,
+        "n_layer": flags.layers,
+        "n_positions": flags.length,
+        "vocab_size": flags.vocabulary or size,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    }
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": BUILT_IN["chatml"]}
 
     def fill(folder: Path) -> None:

@@ -10,7 +10,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -38,60 +38,92 @@ def digest(tokens: np.ndarray) -> int:
 
 
 def to_batch(examples: Sequence[Example], strata: Sequence[str] = ()) -> Batch:
-    # From buffers, here and below: pyarrow's own conversions import pandas where it is installed.
-    def flat(values: np.ndarray) -> Any:
-        return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
-
-    def bounds(parts: Sequence[Any]) -> Any:
-        return pa.py_buffer(np.cumsum([0, *map(len, parts)], dtype=np.int32))
-
-    def lists(parts: list[Any], dtype: type) -> Any:
-        values = flat(np.concatenate([np.empty(0, dtype), *parts], dtype=dtype))
-        return pa.Array.from_buffers(pa.list_(values.type), len(parts), [None, bounds(parts)], children=[values])
-
-    def strings(parts: Sequence[bytes]) -> Any:
-        return pa.Array.from_buffers(pa.string(), len(parts), [None, bounds(parts), pa.py_buffer(b"".join(parts))])
-
     tokens = [np.ascontiguousarray(example.tokens, np.int32) for example in examples]
     marks = [np.ascontiguousarray(example.trained, np.uint8) for example in examples]  # Arrow's bits can't be mapped
     labels = [example.label.encode() for example in examples]
-    more = [json.dumps([x.starts, x.row], default=str).encode() if x.starts or x.row else b"" for x in examples]
+    more = [_more_as_json(example) for example in examples]
+    strata = strata or [""] * len(examples)
+    digests = list(map(digest, tokens))
+    checksums = list(map(row_checksum, tokens, marks, labels, more))
     columns = {
-        "tokens": lists(tokens, np.int32),
-        "trained": lists(marks, np.uint8),
-        "digest": flat(np.array(list(map(digest, tokens)), np.uint64)),
-        "label": strings(labels),
-        "stratum": strings([stratum.encode() for stratum in strata or [""] * len(examples)]),
-        "more": strings(more),
-        "checksum": flat(np.array(list(map(row_checksum, tokens, marks, labels, more)), np.uint32)),
+        "tokens": _list_column(tokens, np.int32),
+        "trained": _list_column(marks, np.uint8),
+        "digest": _number_column(np.array(digests, np.uint64)),
+        "label": _string_column(labels),
+        "stratum": _string_column([stratum.encode() for stratum in strata]),
+        "more": _string_column(more),
+        "checksum": _number_column(np.array(checksums, np.uint32)),
     }
     return pa.record_batch(columns)
 
 
+def _more_as_json(example: Example) -> bytes:
+    if not example.starts and not example.row:
+        return b""
+    return json.dumps([example.starts, example.row], default=str).encode()
+
+
+def _number_column(values: np.ndarray) -> pa.Array:
+    """From buffers, here and below: pyarrow's own conversions import pandas where it is installed."""
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def _list_column(rows: list[Any], dtype: type) -> pa.Array:
+    values = _number_column(np.concatenate([np.empty(0, dtype), *rows], dtype=dtype))
+    return pa.Array.from_buffers(pa.list_(values.type), len(rows), [None, _offsets(rows)], children=[values])
+
+
+def _string_column(rows: Sequence[bytes]) -> pa.Array:
+    return pa.Array.from_buffers(pa.string(), len(rows), [None, _offsets(rows), pa.py_buffer(b"".join(rows))])
+
+
+def _offsets(rows: Sequence[Any]) -> pa.Buffer:
+    return pa.py_buffer(np.cumsum([0, *map(len, rows)], dtype=np.int32))
+
+
 def write_shards(folder: Path, batches: Iterable[Batch]) -> None:
-    numbers = itertools.count()
-    waiting: list[Batch] = []
+    for number, group in enumerate(_grouped_by_shard(batches)):
+        with pa.ipc.new_file(str(folder / f"shard-{number:05d}.arrow"), group[0].schema) as writer:
+            writer.write_batch(pa.concat_batches(group))
+        group.clear()  # or it would be held while the next is gathered
+
+
+def _grouped_by_shard(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    group: list[Batch] = []
     tokens = 0
-    for batch in itertools.chain(batches, [None]):
-        if batch is not None and len(batch):
-            waiting.append(batch)
+    for batch in batches:
+        if len(batch):
+            group.append(batch)
             tokens += len(batch["tokens"].values)
-        if tokens >= SHARD_TOKENS or (batch is None and waiting):
-            with pa.ipc.new_file(str(folder / f"shard-{next(numbers):05d}.arrow"), waiting[0].schema) as writer:
-                writer.write_batch(pa.concat_batches(waiting))
-            waiting, tokens = [], 0
+        if tokens >= SHARD_TOKENS:
+            yield group
+            group = []
+            tokens = 0
+    if group:
+        yield group
+
+
+class Arrays(NamedTuple):
+    """A batch's rows end to end, as views of its memory."""
+
+    bounds: np.ndarray  # [rows + 1]: where each row begins
+    tokens: np.ndarray
+    marks: np.ndarray
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        _, offsets, _, tokens = batch["tokens"].buffers()
+        marks = batch["trained"].buffers()[-1]
+        bounds = np.frombuffer(offsets, np.int32, len(batch) + 1)
+        return cls(bounds, np.frombuffer(tokens, np.int32, bounds[-1]), np.frombuffer(marks, np.bool_, bounds[-1]))
 
 
 class Shards:
     """Examples by number. Of mapped files, only the pages that are read come into memory, and are checked."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
-        self.batches, self.parts = batches, []
-        for batch in batches:
-            _, offsets, _, tokens = batch["tokens"].buffers()
-            bounds = np.frombuffer(offsets, np.int32, len(batch) + 1)
-            marks = np.frombuffer(batch["trained"].buffers()[-1], np.bool_, bounds[-1])
-            self.parts.append((bounds, np.frombuffer(tokens, np.int32, bounds[-1]), marks))
+        self.batches = batches
+        self.parts = [Arrays.of(batch) for batch in batches]
         self.first_rows = np.cumsum([0, *map(len, batches)])
 
     @classmethod
@@ -122,29 +154,31 @@ class Shards:
         return map(self.__getitem__, range(len(self)))
 
     def lengths(self) -> np.ndarray:
-        return np.concatenate([np.diff(bounds) for bounds, _, _ in self.parts])
+        return np.concatenate([np.diff(part.bounds) for part in self.parts])
 
     def trained_counts(self) -> np.ndarray:
-        return np.concatenate([np.add.reduceat(marks, bounds[:-1], dtype=np.int32) for bounds, _, marks in self.parts])
+        return np.concatenate([np.add.reduceat(part.marks, part.bounds[:-1], dtype=np.int32) for part in self.parts])
 
     def digests(self) -> np.ndarray:
-        return np.concatenate([np.frombuffer(b["digest"].buffers()[1], np.uint64, len(b)) for b in self.batches])
+        columns = [batch["digest"] for batch in self.batches]
+        return np.concatenate([np.frombuffer(column.buffers()[1], np.uint64, len(column)) for column in columns])
 
     def categories(self, column: str) -> tuple[list[str], np.ndarray]:
         """The distinct values of the label or stratum column, and each row's place among them."""
         places: dict[str, int] = {}
-        texts = (text for batch in self.batches for text in batch[column].to_pylist())
+        texts = itertools.chain.from_iterable(batch[column].to_pylist() for batch in self.batches)
         codes = np.fromiter((places.setdefault(text, len(places)) for text in texts), np.int64, len(self))
         return list(places), codes
 
     def content(self) -> str:
         """A digest of all that is trained, wherever it is stored and whichever version prepared it."""
         running = hashlib.sha256(self.digests().data)
-        for _, _, marks in self.parts:
-            running.update(marks.data)
+        for part in self.parts:
+            running.update(part.marks.data)
         for batch in self.batches:
             running.update("".join(f"{label}\n" for label in batch["label"].to_pylist()).encode())
-            running.update("".join(batch["more"].to_pylist() if "more" in batch.schema.names else ()).encode())
+            if "more" in batch.schema.names:
+                running.update("".join(batch["more"].to_pylist()).encode())
         return running.hexdigest()[:32]
 
 
@@ -157,5 +191,6 @@ def _string_at(column: Any, row: int) -> bytes:
 
 def blocks(tokens: np.ndarray, length: int) -> tuple[list[Example], np.ndarray]:
     """Joined text as full blocks, and the tokens that are left over."""
-    end, trained = len(tokens) // length * length, np.arange(length) > 0
+    end = len(tokens) // length * length
+    trained = np.arange(length) > 0
     return [Example(block, trained) for block in tokens[:end].reshape(-1, length)], tokens[end:]

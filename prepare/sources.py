@@ -1,7 +1,5 @@
 """From what the user names (a path, a URL, a Hub data set, an id) to files."""
 
-import glob
-import os
 import re
 import shlex
 import shutil
@@ -9,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.parse
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,40 +16,51 @@ from tqdm import tqdm
 from loratrain import InputError, suggestion, user_path
 from loratrain.config import Data
 from loratrain.prepare import hub_data, storage
-from loratrain.prepare.encoding import read_json, read_yaml
-from loratrain.prepare.outputs import output_test
+from loratrain.prepare.encoding import read_yaml
+from loratrain.prepare.local_files import LocalFiles
 from loratrain.prepare.readers import SUFFIXES, File, suffix
 from loratrain.prepare.remote import Remote, RemoteBytes
+
+URL = re.compile(r"https?://")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+FETCHABLE_ID = re.compile(r"\w[\w.:@-]*")
 
 
 class Sources:
     """Finds the files of one of --data.path, --data.val-path and --data.test-path."""
 
     def __init__(self, data: Data, flag: str, split: str, stream: bool = False) -> None:
-        self.data, self.flag, self.split, self.stream = data, flag, split, stream
+        self.data = data
+        self.flag = flag
+        self.split = split
+        self.stream = stream
         self.root = storage.cache_root(data)
         self.remarks: list[str] = []
+        self.local = LocalFiles(flag, split, bool(data.reader), self.root, self.remarks)
 
     def find(self, names: Sequence[str]) -> list[File]:
-        """All are on this disk, unless they are to be streamed."""
-        files = [file for name in names for file in self._find(name)]
-        return list({file.resolve() if isinstance(file, Path) else file: file for file in files}.values())
+        """Each file once. All are on this disk, unless they are to be streamed."""
+        files: dict[File, File] = {}
+        for name in names:
+            for file in self._find(name):
+                identity = file.resolve() if isinstance(file, Path) else file
+                files[identity] = file
+        return list(files.values())
 
     def _find(self, name: str) -> Sequence[File]:
-        if re.match(r"https?://", name):
-            remote_file = self._remote(name)
-            return [remote_file if self.stream else self._download(remote_file)]
-        if local := self._local(name):
-            return local
+        if URL.match(name):
+            remote = self._remote(name)
+            return [remote if self.stream else self._download(remote)]
+        if files := self.local.find(name):
+            return files
         catalogue = self._catalogue()
-        could_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
-        if name in catalogue or (self.data.fetch_command and re.fullmatch(r"\w[\w.:@-]*", name)):
+        if name in catalogue or (self.data.fetch_command and FETCHABLE_ID.fullmatch(name)):
             return self._by_id(name, catalogue.get(name) or {})
-        if name.startswith("hf://") or (could_be_hub_id and suffix(name) not in SUFFIXES):
-            remote, remark = hub_data.find(name, self.flag, self.split, self.data)
+        if _names_hub_data(name):
+            remotes, remark = hub_data.find(name, self.flag, self.split, self.data)
             self.remarks.append(remark)
-            return remote if self.stream else [hub_data.download(file) for file in remote]
-        hint = f" It is no id in {self.data.catalogue} either.{suggestion(name, catalogue)}" * bool(catalogue)
+            return remotes if self.stream else [hub_data.download(remote) for remote in remotes]
+        hint = f" It is no id in {self.data.catalogue} either.{suggestion(name, catalogue)}" if catalogue else ""
         raise InputError(
             f"{self.flag} {name}: no such file.{hint} Check the path; relative ones start from {Path.cwd()}."
         )
@@ -63,68 +72,6 @@ class Sources:
             raise InputError(f"{self.flag}: a URL's host is not valid. Check what follows its ://.") from None
         return Remote(url)
 
-    def _local(self, name: str) -> list[Path]:
-        path = user_path(name)
-        if os.path.isdir(path):  # noqa: PTH112  unlike pathlib, it takes a name that is too long for a path
-            return self._folder(path)
-        if os.path.exists(path) and not path.is_file():  # noqa: PTH110
-            raise InputError(f"{self.flag} {name} is a pipe or a device, which can't be read twice. Save it to a file.")
-        if os.path.exists(path):  # noqa: PTH110
-            return [path]
-        return self._matches(path)
-
-    def _matches(self, pattern: Path) -> list[Path]:
-        """Brackets are part of a name where a folder has that name, or where they would match nothing."""
-        top = next((folder for folder in pattern.parents if os.path.isdir(folder)), pattern)  # noqa: PTH112
-        rest = str(pattern.relative_to(top))
-        names = glob.glob(rest, root_dir=top, recursive=True)
-        names = names or glob.glob(rest.replace("[", "[[]"), root_dir=top, recursive=True)
-        found = sorted(top / name for name in names if not hub_data.NOT_DATA.search(Path(name).name))
-        if "**" in rest:  # the files in a folder match too
-            found = [item for item in found if item.is_file()]
-        kept = self._without_outputs(found, top, pattern)
-        files = [item for item in kept if item.is_file()]
-        for folder in kept:
-            if folder.is_dir():
-                files += self._folder(folder)
-        if found and not files:
-            raise InputError(f"{self.flag} {pattern} matches no data, only what runs wrote. Name each file to read it.")
-        return files
-
-    def _without_outputs(self, files: list[Path], top: Path, named: Path) -> list[Path]:
-        is_output = output_test(top, self.root)
-        outputs = {file for file in files if is_output(file)}
-        if outputs:
-            shown = _some([str(file.relative_to(top)) for file in outputs])
-            self.remarks.append(f"{self.flag} {named} leaves out {shown}, as part of a run, a model or the cache.")
-        return [file for file in files if file not in outputs]
-
-    def _folder(self, folder: Path) -> list[Path]:
-        if (folder / "dataset_dict.json").exists():  # this and the next are what save_to_disk writes
-            splits = read_json(folder / "dataset_dict.json").get("splits")
-            if not isinstance(splits, list) or not all(isinstance(split, str) for split in splits):
-                raise InputError(f"{folder / 'dataset_dict.json'} lists no splits. Save the data set again.")
-            return self._folder(folder / hub_data.choose(self.split, splits, "split", f"{self.flag} {folder}"))
-        if (folder / "state.json").exists() and (listed := read_json(folder / "state.json").get("_data_files")):
-            try:
-                return [folder / entry["filename"] for entry in listed]
-            except (TypeError, KeyError):
-                raise InputError(f"{folder / 'state.json'} lists no files. Save the data set again.") from None
-        below = glob.glob("**", root_dir=folder, recursive=True)  # unlike rglob, it follows links
-        files = self._without_outputs([folder / name for name in below if (folder / name).is_file()], folder, folder)
-        present = hub_data.data_files([str(file.relative_to(folder)) for file in files], any_suffix=True)
-        names = hub_data.data_files(present, any_suffix=bool(self.data.reader))
-        if not names:
-            raise InputError(
-                f"{self.flag} {folder}: the folder has no data file ({' '.join(SUFFIXES)}). Check the path."
-            )
-        # Named for another split, as test.jsonl is: taking it in would spoil the test.
-        kept = hub_data.of_split(names, self.split, f"{self.flag} {folder}", local=True)
-        for others, kind in (({*names} - {*kept}, f"the {self.split} split"), ({*present} - {*names}, "data files")):
-            if others:
-                self.remarks.append(f"{self.flag} {folder} leaves out {_some(others)}, as not named like {kind}.")
-        return [folder / name for name in kept]
-
     def _download(self, remote: Remote, checksum: str | None = None) -> Path:
         def fill(folder: Path) -> None:
             with RemoteBytes(remote) as source, (folder / remote.name).open("wb") as file:
@@ -133,11 +80,14 @@ class Sources:
                     shutil.copyfileobj(source, counted, 2**20)
             self._verify([folder / remote.name], checksum, str(remote))
 
-        if not checksum:  # the server says whether it is the same file; if it can't, it is fetched anew
+        if checksum:
+            key = storage.key(checksum)
+        else:  # the server says whether it is the same file; if it can't, it is fetched anew
             with RemoteBytes(remote) as source:
                 version = source.size, source.version or time.time_ns()
-        name = storage.key(checksum or (remote.url, version))
-        return next(storage.make_once(self.root / "downloads" / name, fill).iterdir())
+            key = storage.key((remote.url, version))
+        folder = storage.make_once(self.root / "downloads" / key, fill)
+        return next(folder.iterdir())
 
     def _catalogue(self) -> dict[str, Any]:
         entries = read_yaml(user_path(self.data.catalogue)) if self.data.catalogue else {}
@@ -146,15 +96,16 @@ class Sources:
         return {str(name): entry for name, entry in entries.items()}
 
     def _by_id(self, name: str, entry: Any) -> list[Path]:
+        items = entry if isinstance(entry, list) else [entry]
         files = []
-        for item in entry if isinstance(entry, list) else [entry]:
-            understood = isinstance(item, dict) and item.keys() <= {"location", "sha256"}
-            if not understood or not (item.get("sha256") if item.get("location") else self.data.fetch_command):
+        for item in items:
+            if not self._is_complete(item):
                 raise InputError(
                     f"{self.data.catalogue}: {name} needs a location and a sha256, or else a --data.fetch-command."
                 )
-            location, checksum = str(item.get("location") or ""), item.get("sha256")
-            if re.match(r"https?://", location):
+            location = str(item.get("location") or "")
+            checksum = item.get("sha256")
+            if URL.match(location):
                 found = [self._download(self._remote(location), checksum)]
             elif location:
                 found = [user_path(self.data.catalogue or "").parent / user_path(location)]
@@ -164,20 +115,18 @@ class Sources:
             files += found
         return files
 
+    def _is_complete(self, item: Any) -> bool:
+        if not isinstance(item, dict) or item.keys() - {"location", "sha256"}:
+            return False
+        return bool(item.get("sha256") if item.get("location") else self.data.fetch_command)
+
     def _fetch(self, name: str, checksum: str | None) -> list[Path]:
-        """An id stands for fixed content, so the command runs once. No shell sees the id."""
+        """An id stands for fixed content, so the command runs once."""
 
         def fill(folder: Path) -> None:
-            try:
-                words = shlex.split(self.data.fetch_command or "")
-                command = [word.replace("{folder}", str(folder.absolute())).replace("{id}", name) for word in words]
-                to_folder = any("{folder}" in word for word in words)
-                with open(os.devnull if to_folder else folder / "data.jsonl", "wb") as output:  # noqa: PTH123
-                    shown = sys.__stderr__ if to_folder else output
-                    status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=shown, check=False).returncode
-            except (OSError, ValueError, IndexError) as error:
-                raise InputError(f"--data.fetch-command does not start: {error}. Check it in a shell.") from None
-            if status or not any(path.is_file() and path.stat().st_size for path in folder.rglob("*")):
+            status = _run_fetch_command(self.data.fetch_command or "", name, folder)
+            wrote_something = any(path.is_file() and path.stat().st_size for path in folder.rglob("*"))
+            if status or not wrote_something:
                 problem = f"ended with status {status}" if status else "wrote nothing into {folder} or to its output"
                 raise InputError(f"{self.flag} {name}: no such file, and --data.fetch-command {problem}. Check the id.")
             self._verify(self._fetched(folder), checksum, name)
@@ -187,17 +136,34 @@ class Sources:
 
     def _fetched(self, folder: Path) -> list[Path]:
         files = [path for path in folder.rglob("*") if path.is_file()]
-        return files if len(files) == 1 else self._folder(folder)
+        return files if len(files) == 1 else self.local.in_folder(folder)
 
     def _verify(self, files: list[Path], checksum: str | None, name: str) -> None:
-        found = " and ".join(storage.sha256(file, self.root) for file in files) if checksum else None
-        if checksum and found != str(checksum).strip().lower():
+        if not checksum:
+            return
+        found = " and ".join(storage.sha256(file, self.root) for file in files)
+        if found != str(checksum).strip().lower():
             raise InputError(
                 f"{name} has the sha256 {found}, but {self.data.catalogue} gives {checksum}. "
                 "Restore the data, or correct the catalogue."
             )
 
 
-def _some(names: Collection[str]) -> str:
-    first = ", ".join(sorted(names)[:3])
-    return f"{first} and {len(names) - 3:,} more" if len(names) > 3 else first
+def _names_hub_data(name: str) -> bool:
+    """As against a mistyped path, such as data/chats.jsonl."""
+    if name.startswith("hf://"):
+        return True
+    return bool(HUB_ID.fullmatch(name)) and not Path(name).parent.exists() and suffix(name) not in SUFFIXES
+
+
+def _run_fetch_command(template: str, name: str, folder: Path) -> int:
+    """Returns its exit status. No shell sees the id."""
+    try:
+        words = shlex.split(template)
+        command = [word.replace("{folder}", str(folder.absolute())).replace("{id}", name) for word in words]
+        if any("{folder}" in word for word in words):
+            return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.__stderr__)
+        with (folder / "data.jsonl").open("wb") as output:
+            return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output)
+    except (OSError, ValueError, IndexError) as error:
+        raise InputError(f"--data.fetch-command does not start: {error}. Check it in a shell.") from None

@@ -17,9 +17,10 @@ def strata_of(shards: Shards, split: Split) -> np.ndarray:
     except ValueError as error:
         raise InputError(f"--split.bins needs numbers in {split.stratify} ({error}). Leave it out.") from None
     edges = np.quantile(numbers, np.arange(1, split.bins) / split.bins)
-    # A value that many rows share may be an edge, and then gets a bin of its own.
-    tied = np.isin(numbers, edges) & (np.bincount(codes)[codes] > len(codes) / split.bins)
-    bins: np.ndarray = 2 * np.searchsorted(edges, numbers) + tied
+    # The bins get the even numbers. An edge that many rows share gets a bin of its own, with the odd one between.
+    is_common = np.bincount(codes)[codes] > len(codes) / split.bins
+    bins: np.ndarray = 2 * np.searchsorted(edges, numbers)
+    bins[np.isin(numbers, edges) & is_common] += 1
     return bins
 
 
@@ -29,18 +30,29 @@ def hold_out(
     """Of the rows in `order`: those that stay, and about `count` that are taken from its end."""
     if not count:
         return order, order[:0]
+    # Identical rows form a group, which is taken whole or not at all.
     _, first, group_of, sizes = np.unique(digests[order], return_index=True, return_inverse=True, return_counts=True)
-    groups = np.argsort(-first)  # of identical rows, from the end of the order
+    groups = np.argsort(-first)  # from the end of the order
     if strata is not None:
-        # Each group's place within its stratum, from 0 to 1: taking the lowest takes from all in proportion.
-        kinds = strata[order[first[groups]]]
-        by_kind, totals = np.argsort(kinds, kind="stable"), np.bincount(kinds, sizes[groups])
-        size, kind = sizes[groups][by_kind], kinds[by_kind]
-        place = np.empty(len(groups))
-        place[by_kind] = (np.cumsum(size) - size / 2 - (np.cumsum(totals) - totals)[kind]) / totals[kind]
-        groups = groups[np.argsort(place, kind="stable")]
-    groups = groups[sizes[groups] <= max(count, sizes.min())][: len(sizes) - 1]  # something must stay
-    taken = np.zeros(len(sizes), bool)
+        places = _places_in_strata(strata[order[first[groups]]], sizes[groups])
+        groups = groups[np.argsort(places, kind="stable")]
+    groups = groups[sizes[groups] <= max(count, sizes.min())]  # a larger one would overshoot alone
+    groups = groups[: len(sizes) - 1]  # something must stay
+
+    is_taken = np.zeros(len(sizes), bool)
     if len(groups):
-        taken[groups[: 1 + np.abs(np.cumsum(sizes[groups]) - count).argmin()]] = True
-    return order[~taken[group_of]], order[taken[group_of]]
+        nearest = np.abs(np.cumsum(sizes[groups]) - count).argmin()
+        is_taken[groups[: nearest + 1]] = True
+    return order[~is_taken[group_of]], order[is_taken[group_of]]
+
+
+def _places_in_strata(strata: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each group's place within its stratum, from 0 to 1: taking the lowest takes from all strata in proportion."""
+    totals = np.bincount(strata, weights=sizes)  # rows by stratum
+    starts = np.cumsum(totals) - totals
+    by_stratum = np.argsort(strata, kind="stable")
+    stratum = strata[by_stratum]
+    middles = np.cumsum(sizes[by_stratum]) - sizes[by_stratum] / 2  # in rows, with the strata laid end to end
+    places = np.empty(len(strata))
+    places[by_stratum] = (middles - starts[stratum]) / totals[stratum]
+    return places

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -20,6 +19,7 @@ from loratrain.config import Data
 WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+LARGE_FILE_BYTES = 2**24
 
 
 @contextlib.contextmanager
@@ -57,31 +57,36 @@ def make_once(folder: Path, fill: Callable[[Path], None], is_sound: Callable[[Pa
     """
     if _is_intact(folder) and is_sound(folder):
         return folder
-    partial = folder.with_suffix(".partial")
+    import filelock  # here, so that a start with a warm cache does not wait for it
+
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with filelock.FileLock(folder.with_suffix(".lock")):
             if not (_is_intact(folder) and is_sound(folder)):
-                if folder.exists():
-                    print(f"notice: the cached {folder} is damaged, and is made again.", file=sys.stderr)
-                for stale in (partial, folder):
-                    shutil.rmtree(stale, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    fill(partial)
-                    for path in partial.rglob("*"):
-                        flush(path)
-                    write_text(checksums_file(folder), json.dumps(_checksums(partial)))
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-                _is_intact(folder)  # notes its large files' checksums, so that the next start need not read them
+                _make(folder, fill)
     except OSError as error:
         raise InputError(
             f"Cannot write to the cache {folder.parent}: {error.strerror}. Free it, or choose another --data.cache-dir."
         ) from None
     return folder
+
+
+def _make(folder: Path, fill: Callable[[Path], None]) -> None:
+    if folder.exists():
+        print(f"notice: the cached {folder} is damaged, and is made again.", file=sys.stderr)
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.mkdir()
+    try:
+        fill(partial)
+        for path in partial.rglob("*"):
+            flush(path)
+        write_text(checksums_file(folder), json.dumps(_checksums(partial)))
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _is_intact(folder)  # notes its large files' checksums, so that the next start need not read them
 
 
 def checksums_file(folder: Path) -> Path:
@@ -104,7 +109,7 @@ def _is_intact(folder: Path) -> bool:
         checksums = json.loads(checksums_file(folder).read_bytes())
         files = _files(folder)
         return all(sha256(files[name], folder.parent) == checksum for name, checksum in checksums.items())
-    except FileNotFoundError:
+    except FileNotFoundError:  # it has no checksums to contradict
         return True
     except (InputError, OSError, ValueError, AttributeError, KeyError):
         return False
@@ -127,20 +132,28 @@ def identity(path: Path) -> tuple[int, ...]:
 def sha256(path: Path, root: Path | None = None) -> str:
     """With a cache root, a large file is read only once for as long as it is untouched."""
     try:
-        known = identity(path)
-        note = root and root / "checksums" / key(str(path.resolve()), known)
-        if note and note.exists() and re.fullmatch(rb"[0-9a-f]{64}", noted := note.read_bytes()):
-            return noted.decode()
-        settled = time.time_ns() - known[-1] > 2e9  # or a second write might come within the clock's same tick
+        state = identity(path)
+        note = root / "checksums" / key(str(path.resolve()), state) if root else None
+        if note and note.exists():
+            noted = note.read_bytes()
+            if re.fullmatch(rb"[0-9a-f]{64}", noted):
+                return noted.decode()
+        _, _, size, _, changed_ns = state
+        is_settled = time.time_ns() - changed_ns > 2e9  # or a second write might come within the clock's same tick
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if note and settled and known[2] > 2**24:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(digest)
+    if note and is_settled and size > LARGE_FILE_BYTES:
+        write_note(note, digest)
     return digest
+
+
+def write_note(path: Path, text: str) -> None:
+    """For what only saves work later, so that a cache that can't be written to does no harm."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
 
 @contextlib.contextmanager
@@ -162,10 +175,11 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 def remove(folder: Path) -> None:
     """Renamed first, so that half of it is never found."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    renamed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(renamed, ignore_errors=True)
     if folder.exists():
-        shutil.rmtree(folder.rename(doomed))
+        folder.rename(renamed)
+        shutil.rmtree(renamed)
 
 
 @contextlib.contextmanager

@@ -41,12 +41,15 @@ class Offer:
     def add(self, other: "Offer") -> None:
         self.examples += other.examples
         self.cursors |= other.cursors
-        self.tally = self.tally + other.tally if other.tally.rows_read else self.tally
+        if other.tally.rows_read:
+            self.tally += other.tally
 
 
 class Stream:
     def __init__(self, files: list[File], converter: Converter, seed: int | None) -> None:
-        self.files, self.converter, self.seed = files, converter, seed
+        self.files = files
+        self.converter = converter
+        self.seed = seed
         self.held_out = np.empty(0, np.uint64)  # digests of the validation and test rows
         self.divisible_bytes = 0  # the first file's size, if it can be entered in the middle
 
@@ -59,8 +62,9 @@ class Stream:
                 batch, counted = converter(window)
                 tally += counted
                 if len(batch):
-                    shards, remarks = Shards([batch]), [f"{file.name} {remark}." for remark in reader.remarks]
-                    self.divisible_bytes = reader.size * reader.divisible
+                    self.divisible_bytes = reader.size if reader.divisible else 0
+                    shards = Shards([batch])
+                    remarks = [f"{file.name} {remark}." for remark in reader.remarks]
                     return Prepared(shards, shards.content(), tally, remarks)
         raise nothing_left(self.files[0], tally)
 
@@ -70,24 +74,25 @@ class Stream:
         """Each step's examples, the same on all ranks, with the position after them. An epoch's last may be short."""
         position = position or self._start(0, world_size, dataclasses.asdict(Tally()))
         while True:
-            with contextlib.closing(_ahead(self._own_windows(position, rank, world_size))) as own:
+            with contextlib.closing(_prefetched(self._own_windows(position, rank, world_size))) as own:
                 supply = itertools.chain.from_iterable(own)
                 while True:
                     step = self._collect(supply, size, rank, world_size, gather, position["steps"])
+                    tally = dataclasses.asdict(Tally(**position["tally"]) + step.tally)
                     if not step.examples:
                         break
-                    tally = dataclasses.asdict(Tally(**position["tally"]) + step.tally)
                     cursors = position["cursors"] | step.cursors
                     position = position | {"cursors": cursors, "tally": tally, "steps": position["steps"] + 1}
                     yield step.examples, position
             if not position["steps"]:
                 raise InputError(f"{self.files[0]} is too short to stream: it fills no step. Leave out --data.stream.")
-            tally = dataclasses.asdict(Tally(**position["tally"]) + step.tally)
             position = self._start(position["epoch"] + 1, world_size, tally)
 
     def _start(self, epoch: int, world_size: int, tally: dict[str, Any]) -> Position:
-        even = world_size // math.gcd(world_size, len(self.files))  # so that all ranks get equally many parts
-        parts = even * math.ceil(self.divisible_bytes / even / PART_BYTES) or 1
+        parts = 1
+        if self.divisible_bytes:
+            multiple = world_size // math.gcd(world_size, len(self.files))  # so that all ranks get equally many parts
+            parts = multiple * math.ceil(self.divisible_bytes / multiple / PART_BYTES)
         return {"epoch": epoch, "steps": 0, "parts_of_a_file": parts, "cursors": {}, "tally": tally}
 
     def _collect(
@@ -97,57 +102,86 @@ class Stream:
         rank: int,
         world_size: int,
         gather: Callable[[Offer], list[Offer]],
-        turn: int,
+        steps_done: int,
     ) -> Offer:
         """All ranks bring equally many examples. Where one has run out, the others make up for it."""
-        step, able = Offer(), list(range(world_size))
-        while able and (missing := size - len(step.examples)):
-            quotas = {other: (missing + (place + turn) % len(able)) // len(able) for place, other in enumerate(able)}
-            mine = Offer()
-            try:
-                while len(mine.examples) < quotas.get(rank, 0) and (more := next(supply, None)):
-                    mine.add(more)
-            except InputError as error:
-                mine.error = str(error)
-            offers = gather(mine)
+        step = Offer()
+        suppliers = list(range(world_size))
+        while suppliers and len(step.examples) != size:
+            quotas = _quotas(size - len(step.examples), suppliers, steps_done)
+            offers = gather(_take(supply, quotas.get(rank, 0)))
             for offer in offers:
                 if offer.error:  # on all ranks at once, so that they can still save
                     raise InputError(offer.error)
                 step.add(offer)
-            able = [other for other in able if len(offers[other].examples) == quotas[other]]
+            suppliers = [other for other in suppliers if len(offers[other].examples) == quotas[other]]
         return step
 
     def _own_windows(self, position: Position, rank: int, world_size: int) -> Iterator[list[Offer]]:
         """An offer for each example, with the cursor that holds once it is used."""
-        count, cursors = position["parts_of_a_file"], position["cursors"]
-        for part in self._order(len(self.files) * count, position["epoch"])[rank::world_size]:
-            cursor = cursors.get(str(part), {"row": 0, "used": 0, "carried": []})
-            if cursor is None:
-                continue
-            file = self.files[part // count]
-            entries = itertools.islice(self.converter.read(file, (part % count, count)), cursor["row"], None)
-            for window in windows(entries, file):
-                batch, tally = self.converter(window)
-                shards, carried = Shards([batch]), np.array(cursor["carried"], np.int32)
-                examples = [shards[row] for row in np.flatnonzero(~np.isin(shards.digests(), self.held_out)).tolist()]
-                if self.converter.task.joins_rows:
-                    text = np.concatenate([carried, *(example.tokens for example in examples)])
-                    examples, carried = blocks(text, self.converter.encoder.max_length)
-                order = self._order(len(examples), position["epoch"], part, cursor["row"])
-                offers = [Offer([examples[row]], {str(part): cursor | {"used": n}}) for n, row in enumerate(order, 1)]
-                yield [Offer(tally=tally)] * (not cursor["used"]) + offers[cursor["used"] :]
-                cursor = {"row": cursor["row"] + len(window.entries), "used": 0, "carried": carried.tolist()}
-                yield [Offer(cursors={str(part): cursor})]
-            yield [Offer(cursors={str(part): None})]
+        epoch = position["epoch"]
+        parts_of_a_file = position["parts_of_a_file"]
+        for part in self._order(len(self.files) * parts_of_a_file, epoch)[rank::world_size]:
+            cursor = position["cursors"].get(str(part), {"row": 0, "used": 0, "carried": []})
+            if cursor is not None:
+                yield from self._windows_of_part(part, parts_of_a_file, cursor, epoch)
+
+    def _windows_of_part(
+        self, part: int, parts_of_a_file: int, cursor: dict[str, Any], epoch: int
+    ) -> Iterator[list[Offer]]:
+        file = self.files[part // parts_of_a_file]
+        reader = self.converter.read(file, (part % parts_of_a_file, parts_of_a_file))
+        for window in windows(itertools.islice(reader, cursor["row"], None), file):
+            batch, tally = self.converter(window)
+            examples, carried = self._examples(Shards([batch]), cursor["carried"])
+            offers = []
+            for used, row in enumerate(self._order(len(examples), epoch, part, cursor["row"]), start=1):
+                offers.append(Offer([examples[row]], {str(part): cursor | {"used": used}}))
+            if cursor["used"]:  # resumed inside this window, whose rows are counted already
+                yield offers[cursor["used"] :]
+            else:
+                yield [Offer(tally=tally), *offers]
+            cursor = {"row": cursor["row"] + len(window.entries), "used": 0, "carried": carried}
+            yield [Offer(cursors={str(part): cursor})]
+        yield [Offer(cursors={str(part): None})]
+
+    def _examples(self, shards: Shards, carried: list[int]) -> tuple[list[Example], list[int]]:
+        """Those of a window that are not held out, and the tokens that are left over for the next one's first block."""
+        rows = np.flatnonzero(~np.isin(shards.digests(), self.held_out))
+        examples = [shards[row] for row in rows.tolist()]
+        if not self.converter.task.joins_rows:
+            return examples, carried
+        tokens = np.concatenate([np.array(carried, np.int32), *(example.tokens for example in examples)])
+        full, left = blocks(tokens, self.converter.encoder.max_length)
+        return full, left.tolist()
 
     def _order(self, count: int, *place: int) -> list[int]:
-        shuffled = (
-            np.arange(count) if self.seed is None else np.random.default_rng([self.seed, *place]).permutation(count)
-        )
-        return [int(number) for number in shuffled]
+        """Shuffled, in a way that depends on the seed and on `place` alone."""
+        if self.seed is None:
+            return list(range(count))
+        return [int(number) for number in np.random.default_rng([self.seed, *place]).permutation(count)]
 
 
-def _ahead(items: Iterator[list[Offer]]) -> Generator[list[Offer]]:
+def _quotas(count: int, ranks: list[int], steps_done: int) -> dict[int, int]:
+    """Equal shares of `count`. The ranks take turns at bringing the remainder."""
+    return {rank: (count + (place + steps_done) % len(ranks)) // len(ranks) for place, rank in enumerate(ranks)}
+
+
+def _take(supply: Iterator[Offer], count: int) -> Offer:
+    """So many examples, or all that are left."""
+    taken = Offer()
+    try:
+        while len(taken.examples) < count:
+            offer = next(supply, None)
+            if offer is None:
+                break
+            taken.add(offer)
+    except InputError as error:
+        taken.error = str(error)
+    return taken
+
+
+def _prefetched(items: Iterator[list[Offer]]) -> Generator[list[Offer]]:
     """Makes the next windows in a thread while this one is used."""
     ready: queue.Queue[Any] = queue.Queue(2)
     closed = threading.Event()

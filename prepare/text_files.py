@@ -15,11 +15,13 @@ WRAPPER_KEYS = ("data", "rows", "examples", "records", "items", "train")
 ROW_KEYS = {"messages", "conversations", "prompt", "instruction", "question", "text"}
 WRAPPER = re.compile(rf'\{{\s*"({"|".join(WRAPPER_KEYS)})"\s*:\s*\[\s*\{{')
 SPACE = re.compile(r"[\s\ufeff]*")
+SPACE_BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
+LINE_START = re.compile(r"(?<=\n)\S")
 
 
 def json_lines(texts: Iterable[str], name: object, after: str = "") -> Iterator[Entry]:
     for number, line in enumerate(lines(texts, name), start=1):
-        text = line.lstrip("\ufeff").strip()  # files joined with cat keep their marks
+        text = line.lstrip("\ufeff").strip()  # files joined with cat keep their byte-order marks
         if not text:
             continue
         if not line.endswith("\n"):
@@ -31,68 +33,91 @@ def json_lines(texts: Iterable[str], name: object, after: str = "") -> Iterator[
                     "so it may be cut short. Fetch it again, or remove that line."
                 ) from None
             except (ValueError, RecursionError):
-                pass  # the worker says why
+                pass  # a bad row like any other, which is refused when it is parsed
         yield f"line {number}{after}", text
 
 
 def wrapped_rows(value: Any) -> list[Any] | None:
     """The rows of {"data": [{...}, ...]}."""
-    lists = [value.get(key) for key in WRAPPER_KEYS] if isinstance(value, dict) and not ROW_KEYS & value.keys() else []
-    return next((rows for rows in lists if isinstance(rows, list) and {*map(type, rows)} == {dict}), None)
+    if not isinstance(value, dict) or ROW_KEYS & value.keys():
+        return None
+    for key in WRAPPER_KEYS:
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
+            return rows
+    return None
 
 
 class _Scanner:
-    """Takes JSON values one by one from the front of a text that arrives in pieces."""
+    """Takes JSON values one by one from the front of a text that arrives in pieces. The json module parses them.
+
+    Not ijson: it refuses the NaN that Python writes, respells 0.0000001 as 1E-7, and gives no line numbers.
+    """
 
     def __init__(self, texts: Iterable[str], name: object) -> None:
-        self.texts, self.name = iter(texts), name
-        self.text, self.at, self.line = "", 0, 1
+        self.texts = iter(texts)
+        self.name = name
+        self.text = ""
+        self.position = 0  # in `text`
+        self.line = 1  # of that position, in the file
 
     def read_more(self) -> bool:
-        """Doubles what is waiting, so that a long value is not parsed over and over."""
-        pieces, wanted = [], len(self.text) - self.at
-        while wanted >= 0 and (piece := next(self.texts, None)) is not None:
+        """Doubles the unread text, so that a long value is not parsed over and over. False at the file's end."""
+        unread = self.text[self.position :]
+        pieces = []
+        added = 0
+        for piece in self.texts:
             pieces.append(piece)
-            wanted -= len(piece)
-        self.text, self.at = "".join([self.text[self.at :], *pieces]), 0
+            added += len(piece)
+            if added > len(unread):
+                break
+        self.text = "".join([unread, *pieces])
+        self.position = 0
         return bool(pieces)
 
-    def move_to(self, end: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, end), end
+    def move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
 
     def peek(self) -> str:
+        """The next character that is no space. Empty at the file's end."""
         while True:
-            space = SPACE.match(self.text, self.at)
-            self.move_to(space.end() if space else self.at)
-            if self.at < len(self.text) or not self.read_more():
-                return self.text[self.at : self.at + 1]
+            if space := SPACE.match(self.text, self.position):
+                self.move_to(space.end())
+            if self.position < len(self.text):
+                return self.text[self.position]
+            if not self.read_more():
+                return ""
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
-        return found
+        """Steps over the character, if it comes next."""
+        if self.peek() != character:
+            return False
+        self.position += 1
+        return True
 
     def value(self) -> tuple[str, Any]:
+        """The next value, as written and as parsed."""
         while True:
             try:
-                value, end = JSON.raw_decode(self.text, self.at)
+                value, end = JSON.raw_decode(self.text, self.position)
                 break
             except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                if len(self.text) - self.at > MAX_ROW_CHARACTERS:
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                if len(self.text) - self.position > MAX_ROW_CHARACTERS:
                     raise too_large(f"{self.name}, line {self.line}") from None
-                at_the_end = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if not (at_the_end and self.read_more()):
-                    raise self.broken(json_problem(error), line) from None
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if not may_go_on or not self.read_more():
+                    raise self.invalid(json_problem(error), line) from None
             except RecursionError:
                 raise InputError(f"{self.name}, line {self.line}: {too_deep()}") from None
             except ValueError:
-                raise self.broken("a huge number", self.line) from None
-        text = self.text[self.at : end]
+                raise self.invalid("a huge number", self.line) from None
+        text = self.text[self.position : end]
         self.move_to(end)
         return text, value
 
-    def broken(self, problem: str, line: int) -> InputError:
+    def invalid(self, problem: str, line: int) -> InputError:
         return InputError(
             f"{self.name}, line {line}: not valid JSON ({problem}). Mend it there; if it is cut short, fetch it again."
         )
@@ -101,22 +126,33 @@ class _Scanner:
 def json_values(texts: Iterable[str], name: object) -> Iterator[Entry]:
     """Arrays of rows, rows spread over lines, or an object with its rows under a key such as "data"."""
     scanner = _Scanner(texts, name)
-    for values_before in itertools.count():
-        if not scanner.peek():
-            return
-        if not scanner.take("["):
-            place, (text, value) = f"line {scanner.line}", scanner.value()
-            if (rows := wrapped_rows(value)) and not values_before and not scanner.peek():
-                yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
+    is_first = True
+    while scanner.peek():
+        if scanner.take("["):
+            yield from _array_rows(scanner)
+        else:
+            place = f"line {scanner.line}"
+            text, value = scanner.value()
+            rows = wrapped_rows(value)
+            if rows and is_first and not scanner.peek():  # the object is the whole file
+                for number, row in enumerate(rows, start=1):
+                    yield f"row {number}", row
             else:
                 yield place, text
-            continue
-        for number in itertools.count(1):
-            if scanner.take("]"):
-                break
-            yield f"line {scanner.line} (row {number})", scanner.value()[0]
-            if not scanner.take(",") and scanner.peek() != "]":
-                raise scanner.broken("a comma is missing" if scanner.peek() else "the array never ends", scanner.line)
+        is_first = False
+
+
+def _array_rows(scanner: _Scanner) -> Iterator[Entry]:
+    """From after an array's opening bracket to after its closing one."""
+    number = 0
+    while not scanner.take("]"):
+        number += 1
+        place = f"line {scanner.line} (row {number})"
+        text, _ = scanner.value()
+        yield place, text
+        if not scanner.take(",") and scanner.peek() != "]":
+            problem = "a comma is missing" if scanner.peek() else "the array never ends"
+            raise scanner.invalid(problem, scanner.line)
 
 
 def text_lines(texts: Iterable[str], name: object, keep_blank: bool = False) -> Iterator[Entry]:
@@ -126,32 +162,46 @@ def text_lines(texts: Iterable[str], name: object, keep_blank: bool = False) -> 
 
 
 def paragraphs(texts: Iterable[str], name: object) -> Iterator[Entry]:
-    for filled, group in itertools.groupby(enumerate(lines(texts, name), start=1), lambda line: bool(line[1].strip())):
-        waiting, size = [], 0
-        for number, line in group if filled else ():
-            waiting.append(line)
-            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+    paragraph: list[str] = []
+    size = 0
+    closed_lines = itertools.chain(lines(texts, name), [""])  # a blank line ends the last paragraph too
+    for number, line in enumerate(closed_lines, start=1):
+        if line.strip():
+            paragraph.append(line)
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
                 raise too_large(f"{name}, line {number}")
-        if waiting:
-            yield f"line {number - len(waiting) + 1}", {"text": "".join(waiting).removesuffix("\n")}
+        elif paragraph:
+            yield f"line {number - len(paragraph)}", {"text": "".join(paragraph).removesuffix("\n")}
+            paragraph = []
+            size = 0
 
 
 def pieces(texts: Iterable[str]) -> Iterator[Piece]:
-    """Cuts before a space between two words, where tokenizers cut too."""
-    waiting, opens = "", True
+    """A document in pieces that can be tokenised one by one."""
+    waiting = ""
+    is_first = True
     for text in texts:
-        waiting, start = waiting + text, 0
+        waiting += text
+        start = 0
         while len(waiting) - start > 2 * PIECE_CHARACTERS:
-            span = start + PIECE_CHARACTERS, start + 2 * PIECE_CHARACTERS
-            gap = re.compile(r"(?<=\w) \w").search(waiting, *span) or re.compile(r"(?<=\n)\S").search(waiting, *span)
-            end = gap.start() if gap else span[1]
+            end = _place_to_cut(waiting, start + PIECE_CHARACTERS, start + 2 * PIECE_CHARACTERS)
             piece = Piece(waiting[start:end])
-            piece.opens, opens, start = opens, False, end
+            piece.opens = is_first
             yield piece
+            is_first = False
+            start = end
         waiting = waiting[start:]
     piece = Piece(waiting)
-    piece.opens, piece.closes = opens, True
+    piece.opens = is_first
+    piece.closes = True
     yield piece
+
+
+def _place_to_cut(text: str, earliest: int, latest: int) -> int:
+    """Where tokenizers cut too."""
+    gap = SPACE_BETWEEN_WORDS.search(text, earliest, latest) or LINE_START.search(text, earliest, latest)
+    return gap.start() if gap else latest
 
 
 def document(texts: Iterable[str], name: object) -> Iterator[Entry]:

@@ -14,11 +14,13 @@ from loratrain.prepare.hub import Repository
 
 class Tokenizer:
     def __init__(self, model: Repository, other: Repository | None = None) -> None:
-        self.model_config, repository = read_json(model.require("config.json")), other or model
+        """The tokenizer's files come from `other` where that is given."""
+        repository = other or model
+        self.model_config = read_json(model.require("config.json"))
         self.file = repository.require("tokenizer.json")
         self.settings = repository.json("tokenizer_config.json")
         try:
-            self.backend = self._whole()
+            self.backend = self._load()
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{self.file} is not a tokenizer: {error}. Download or save it again.") from None
         self.backend.no_padding()
@@ -32,29 +34,36 @@ class Tokenizer:
         # Some put a space before any text, even one that has its own.
         self.adds_space = self.encode("a").ids + self.encode(" a").ids != self.encode("a a").ids
 
-        named = self.settings if "eos_token" in self.settings else repository.json("special_tokens_map.json")
-        self.special = {
-            key: _content(value) for key, value in named.items() if key.endswith("_token") and _content(value)
-        }
-        for key in ("bos_token", "eos_token"):
-            ids = _listed((repository.json("config.json") if other else self.model_config).get(f"{key}_id"))
-            if key not in named and ids and (token := self.backend.id_to_token(ids[0])):
-                self.special[key] = token
+        self.special = self._special_tokens(repository, other.json("config.json") if other else self.model_config)
         self.eos: int | None = self.backend.token_to_id(self.special.get("eos_token", ""))
-        self.added = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
+        self.added = self._added_tokens()
 
         self.generation_stops = _listed(repository.json("generation_config.json").get("eos_token_id"))
         self.new_tokens: list[str] = []
         self.trained_ids: list[int] = []
         self.chat_templates = _chat_templates(repository, self.settings)
 
-    def _whole(self) -> tokenizers.Tokenizer:
+    def _load(self) -> tokenizers.Tokenizer:
         """With the tokens that only tokenizer_config.json lists, as transformers adds them."""
-        whole = tokenizers.Tokenizer.from_file(str(self.file))
-        for _, token in sorted((int(id), token) for id, token in self.settings.get("added_tokens_decoder", {}).items()):
-            if whole.token_to_id(token["content"]) is None:
-                whole.add_tokens([tokenizers.AddedToken(**token)])
-        return whole
+        backend = tokenizers.Tokenizer.from_file(str(self.file))
+        listed = self.settings.get("added_tokens_decoder", {})
+        for id in sorted(listed, key=int):
+            if backend.token_to_id(listed[id]["content"]) is None:
+                backend.add_tokens([tokenizers.AddedToken(**listed[id])])
+        return backend
+
+    def _special_tokens(self, repository: Repository, model_config: dict[str, Any]) -> dict[str, str]:
+        """By the names that chat templates use, such as eos_token."""
+        named = self.settings if "eos_token" in self.settings else repository.json("special_tokens_map.json")
+        special = {key: _content(value) for key, value in named.items() if key.endswith("_token") and _content(value)}
+        for key in ("bos_token", "eos_token"):
+            ids = _listed(model_config.get(f"{key}_id"))
+            if key not in named and ids and (token := self.backend.id_to_token(ids[0])):
+                special[key] = token
+        return special
+
+    def _added_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
 
     def add(self, tokens: list[str], vocabulary: int = 0) -> None:
         """Marks tokens to be trained. Those that are new get ids, and the model's vocabulary grows to hold them."""
@@ -62,11 +71,13 @@ class Tokenizer:
             raise InputError("--lora.tokens has an empty token. Leave it out.")
         self.new_tokens = [token for token in dict.fromkeys(tokens) if token not in self.added]
         self.backend.add_special_tokens(self.new_tokens)
-        self.added = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
-        ids, known = {self.added[token] for token in tokens}, self.model_config.get("vocab_size")
-        if known:
-            self.model_config["vocab_size"] = max(known, vocabulary, max(ids, default=0) + 1)
-        self.trained_ids = sorted(ids.union(range(known or 0, max(ids, default=0))))
+        self.added = self._added_tokens()
+        ids = {self.added[token] for token in tokens}
+        highest = max(ids, default=0)
+        old_size = self.model_config.get("vocab_size") or 0
+        if old_size:
+            self.model_config["vocab_size"] = max(old_size, vocabulary, highest + 1)
+        self.trained_ids = sorted(ids.union(range(old_size, highest)))  # every new row of the table is trained
 
     @property
     def control(self) -> set[str]:
@@ -82,9 +93,9 @@ class Tokenizer:
 
     def save(self, folder: Path, chat_templates: dict[str, str]) -> None:
         """As transformers reads it."""
-        whole = self._whole()
-        whole.add_special_tokens(self.new_tokens)
-        whole.save(str(folder / "tokenizer.json"))
+        unchanged = self._load()  # self.backend has lost its post-processor
+        unchanged.add_special_tokens(self.new_tokens)
+        unchanged.save(str(folder / "tokenizer.json"))
         settings = {
             key: value for key, value in self.settings.items() if key not in ("chat_template", "added_tokens_decoder")
         }
@@ -112,12 +123,17 @@ class Tokenizer:
 def _chat_templates(repository: Repository, settings: dict[str, Any]) -> dict[str, str]:
     """The default one, and the one for tools where there is such, from any of the places where they are kept."""
     if default := repository.find("chat_template.jinja"):
-        for_tools = repository.find("additional_chat_templates/tool_use.jinja")
-        return {name: read_text(file) for name, file in (("default", default), ("tool_use", for_tools)) if file}
+        templates = {"default": read_text(default)}
+        if for_tools := repository.find("additional_chat_templates/tool_use.jinja"):
+            templates["tool_use"] = read_text(for_tools)
+        return templates
+
     found = settings.get("chat_template") or repository.json("chat_template.json").get("chat_template") or {}
-    named = {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else found
-    named = named if isinstance(named, dict) else {"default": named}
-    return {name: named[name] for name in ("default", "tool_use") if name in named}
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    elif not isinstance(found, dict):
+        found = {"default": found}
+    return {name: found[name] for name in ("default", "tool_use") if name in found}
 
 
 def _content(token: Any) -> str:
@@ -126,4 +142,6 @@ def _content(token: Any) -> str:
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []
+    if isinstance(ids, int):
+        return [ids]
+    return ids or []

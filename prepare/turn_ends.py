@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from loratrain import InputError
 from loratrain.prepare.messages import REASONING, Message
 
+# Markers, by which a message's text is found in what the template prints.
 MARKER = "\ue000reply\ue001"
-ARGUMENT, OTHER = "loratrainArgument", "loratrainOther"  # in ASCII, since calls and results may be escaped
+ARGUMENT = "loratrainArgument"  # these two are ASCII, since calls and results may be escaped
+OTHER = "loratrainOther"
 QUESTION: Message = {"role": "user", "content": "?"}
+OTHER_QUESTION: Message = {"role": "user", "content": OTHER}
 REPLY: Message = {"role": "assistant", "content": MARKER}
 CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"a": ARGUMENT}}}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT: Message = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": OTHER}
+NEVER_MATCHES = "(?!)"
 Render = Callable[[list[Message]], str]
 
 
@@ -35,35 +39,40 @@ def find_turn_ends(render: Render, tokens: Collection[str], stops: Collection[st
     _, found, closing = render([QUESTION, REPLY]).rpartition(MARKER)
     if not found:
         raise InputError("The chat template does not print the assistant's reply. Choose another --data.chat-template.")
-    before_next = text_between(render, [QUESTION, REPLY, {"role": "user", "content": OTHER}], MARKER, OTHER)
+    before_next = text_between(render, [QUESTION, REPLY, OTHER_QUESTION], MARKER, OTHER)
     after_call = text_between(render, [QUESTION, CALLING], ARGUMENT)
     candidates = _tokens_in(closing, tokens)
     if not candidates:
-        ends = TurnEnds(None, closing, "")
-        if not closing.strip() and (opener := _opening_token(before_next.removeprefix(closing), tokens)):
-            before_result = text_between(render, [QUESTION, CALLING, RESULT], ARGUMENT, OTHER)
-            ends.reply, ends.is_open = opener, True
-            ends.call = _opening_token(before_result.removeprefix(after_call), tokens)
-        return ends
+        next_opener = _opening_token(before_next.removeprefix(closing), tokens)
+        if closing.strip() or not next_opener:
+            return TurnEnds(reply=None, closing=closing, after="")
+        before_result = text_between(render, [QUESTION, CALLING, RESULT], ARGUMENT, OTHER)
+        result_opener = _opening_token(before_result.removeprefix(after_call), tokens)
+        return TurnEnds(reply=next_opener, closing=closing, after="", call=result_opener, is_open=True)
 
     # A token that also stands between the reasoning and the answer stops nothing.
-    inside = text_between(render, [QUESTION, REPLY | dict.fromkeys(REASONING, OTHER)], OTHER, MARKER)
+    after_reasoning = text_between(render, [QUESTION, REPLY | dict.fromkeys(REASONING, OTHER)], OTHER, MARKER)
     token = candidates[0]
     if before_next.startswith(closing.rstrip()):  # all of them close every reply, unlike Phi-3's final EOS
         stopping = [other for other in candidates if other in stops]
-        outside = [other for other in candidates if other not in inside]
-        token = (stopping or outside or candidates)[0]
+        only_at_the_end = [other for other in candidates if other not in after_reasoning]
+        token = (stopping or only_at_the_end or candidates)[0]
     length = closing.index(token) + len(token)
-    ends = TurnEnds(token, closing[:length], closing[length:])
+    ends = TurnEnds(reply=token, closing=closing[:length], after=closing[length:])
 
     earlier = _opening_token(before_next, tokens)
-    if earlier and earlier not in closing and earlier not in inside:
-        after_question = text_between(render, [{"role": "user", "content": OTHER}, REPLY], OTHER, MARKER)
+    if earlier and earlier not in closing and earlier not in after_reasoning:
+        after_question = text_between(render, [OTHER_QUESTION, REPLY], OTHER, MARKER)
         if earlier in stops or after_question.startswith(earlier):  # it closes turns, and does not open the next
             ends.earlier = earlier
-    if candidates := _tokens_in(after_call, tokens):
-        ends.call = token if token in candidates else candidates[-1]
+    if call_candidates := _tokens_in(after_call, tokens):
+        ends.call = token if token in call_candidates else call_candidates[-1]
     return ends
+
+
+def prints_arguments(render: Render) -> bool:
+    """Those of a tool call."""
+    return bool(text_between(render, [QUESTION, CALLING], ARGUMENT))
 
 
 def text_between(render: Render, messages: list[Message], first: str, second: str | None = None) -> str:
@@ -79,7 +88,8 @@ def text_between(render: Render, messages: list[Message], first: str, second: st
 
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
     """Of two tokens that start at one place it finds the longer, as tokenizers do."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or NEVER_MATCHES)
 
 
 def _tokens_in(text: str, tokens: Collection[str]) -> list[str]:

@@ -17,6 +17,8 @@ Raw = Row | str | InputError
 Entry = tuple[str, Raw]  # with its place in the file, such as "line 3"
 MAX_DEPTH = 100
 FENCE = "```"
+DECIMAL_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][+-]?\d+)?")
+DECIMAL_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 class Number(float):
@@ -39,7 +41,8 @@ class SemicolonRow(TableRow):
 class Piece(str):
     """Part of a document that is too long to hold whole."""
 
-    opens = closes = False
+    opens = False  # it is the document's first piece
+    closes = False  # or its last
 
 
 JSON = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None)  # pandas writes a gap as NaN
@@ -54,9 +57,9 @@ def parse_json(text: str) -> Any:
     try:
         value = JSON.decode(text)
         if text.count("[") + text.count("{") > MAX_DEPTH:
-            plain_value(value)
+            plain_value(value)  # raises if it is nested too deep
         if re.search(r"\\u[dD][89a-fA-F]", text):
-            json.dumps(value, ensure_ascii=False).encode()
+            json.dumps(value, ensure_ascii=False).encode()  # raises for half of a surrogate pair
     except UnicodeError:
         raise InputError("the text holds half of a \\u surrogate pair. Remove or complete it.") from None
     except RecursionError:
@@ -71,7 +74,8 @@ def parse_json(text: str) -> Any:
 
 def json_problem(error: json.JSONDecodeError) -> str:
     """The parser says what it expected. For the usual slips, this says what it found."""
-    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
+    before = error.doc[: error.pos].rstrip()
+    found = error.doc[error.pos : error.pos + 3]
     if found == FENCE:
         return "a Markdown fence"
     if found.startswith(("//", "/*", "#")):
@@ -114,33 +118,36 @@ def plain_value(value: Any, depth: int = 0, drop_nulls: bool = False) -> Any:
     if depth >= MAX_DEPTH:
         raise too_deep()
     if isinstance(value, Mapping):
-        kept = (item for item in value.items() if item[1] is not None or not (drop_nulls and depth))
-        return {str(key): plain_value(item, depth + 1, drop_nulls) for key, item in kept}
+        if drop_nulls and depth > 0:  # the row's own nulls stay
+            value = {key: item for key, item in value.items() if item is not None}
+        return {str(key): plain_value(item, depth + 1, drop_nulls) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain_value(item, depth + 1, drop_nulls) for item in value]
     if isinstance(value, decimal.Decimal):
         return Number(str(value))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time() and not value.tzinfo:
         return str(value.date())  # Arrow's readers turn a date into midnight
-    return plain_value(value.tolist(), depth + 1) if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):  # from NumPy
+        return plain_value(value.tolist(), depth + 1)
+    return str(value)
 
 
 def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, Number):
+        return value.spelling
     if isinstance(value, int | float):
-        return value.spelling if isinstance(value, Number) else json.dumps(value)
+        return json.dumps(value)
     kinds = {type(None): "null", list: "a list", bytes: "binary"}
     raise InputError(f"{field} is {kinds.get(type(value), 'an object')}, where text is needed. Write it as a string.")
 
 
 def with_decimal_point(text: str, field: str, decimal_mark: str) -> str:
     """3,5 and 1.234,5 as 3.5 and 1234.5. Other text is returned as it is."""
-    if decimal_mark == "point" or not re.fullmatch(
-        r"[+-]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][+-]?\d+)?", text
-    ):
+    if decimal_mark == "point" or not DECIMAL_COMMA.fullmatch(text):
         return text
-    if decimal_mark == "auto" and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+    if decimal_mark == "auto" and DECIMAL_OR_THOUSANDS.fullmatch(text):
         raise InputError(
             f"{field} is {text}, whose comma may mark decimals or thousands. Give --data.decimal comma or point."
         )

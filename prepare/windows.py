@@ -10,11 +10,11 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
 from loratrain import InputError, RunError, cores
-from loratrain.plugins import Task
 from loratrain.prepare.encoding import MAX_ROW_CHARACTERS, too_large
-from loratrain.prepare.examples import Dropped, Encoder
+from loratrain.prepare.examples import Dropped, Encoder, Example
 from loratrain.prepare.functions import UserFunction, names_a_function
 from loratrain.prepare.layouts import Columns, known_columns
 from loratrain.prepare.readers import File, Reader
@@ -22,15 +22,28 @@ from loratrain.prepare.shards import Batch, digest, to_batch
 from loratrain.prepare.values import Entry, Row, problem_with, to_row
 from loratrain.redaction import hidden
 
-WINDOW_ROWS, WINDOW_CHARACTERS = 1000, 2**21
+WINDOW_ROWS = 1000
+WINDOW_CHARACTERS = 2**21
 WORTH_WORKERS = 2**19  # characters
-MAX_NOTES, MAX_BAD_ROWS = 40, 5  # kinds that are counted apart; rows that are quoted
+MAX_NOTES = 40  # kinds that are counted apart
+MAX_BAD_ROWS = 5  # that the report quotes
 BAD_ROW = "dropped: a bad row"
 SHARED = "shared with the validation or test data"
 
 
+class RowTask(Protocol):
+    """What preparing needs of a task; `plugins.Task` says what each means. Its repr is part of the cache's key."""
+
+    joins_rows: ClassVar[bool]
+    needs_targets: ClassVar[bool]
+
+    def example(self, row: Row, encoder: Encoder) -> Example: ...
+
+
 @dataclass
 class Window:
+    """Consecutive rows of one file: what a worker gets at a time."""
+
     file: str
     entries: list[Entry]
     characters: int
@@ -48,8 +61,9 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         notes = Counter(self.notes)
         for note, count in other.notes.items():
-            crowded = len(notes) >= MAX_NOTES and note.startswith("read from") and note not in notes
-            notes["read from other columns" if crowded else note] += count
+            if len(notes) >= MAX_NOTES and note.startswith("read from") and note not in notes:
+                note = "read from other columns"
+            notes[note] += count
         bad_rows = (self.bad_rows + other.bad_rows)[:MAX_BAD_ROWS]
         return Tally(self.rows_read + other.rows_read, self.rows_kept + other.rows_kept, dict(notes), bad_rows)
 
@@ -58,14 +72,15 @@ def windows(entries: Iterable[Entry], file: File) -> Iterator[Window]:
     waiting: list[Entry] = []
     characters = 0
     for place, raw in entries:
-        size = len(raw if isinstance(raw, str) else str(raw))
+        size = len(str(raw))
         if size > MAX_ROW_CHARACTERS:
             raise too_large(f"{file}, {place}")
         waiting.append((place, raw))
         characters += size
         if len(waiting) == WINDOW_ROWS or characters >= WINDOW_CHARACTERS:
             yield Window(str(file), waiting, characters)
-            waiting, characters = [], 0
+            waiting = []
+            characters = 0
     if waiting:
         yield Window(str(file), waiting, characters)
 
@@ -73,33 +88,33 @@ def windows(entries: Iterable[Entry], file: File) -> Iterator[Window]:
 class Converter:
     """Filters a window's rows and has the task make examples of them."""
 
-    def __init__(self, encoder: Encoder, task: Task, stratify: str | None = None, joined: bool = True) -> None:
+    def __init__(self, encoder: Encoder, task: RowTask, stratify: str | None = None, joined: bool = True) -> None:
+        data = encoder.data
+        self.encoder = encoder
+        self.task = task
+        self.stratify = stratify
+        self.data = data
         self.joined = joined and task.joins_rows  # a text file is then one document
-        self.encoder, self.task, self.stratify, self.data = encoder, task, stratify, encoder.data
         self.held_out: set[int] = set()  # digests of rows to leave out, where blocks would hide them
-        self.known_columns = known_columns(self.data)
-        self.keep = UserFunction(self.data.filter, "keep", "--data.filter") if self.data.filter else None
-        by_function = stratify and names_a_function(stratify)
-        self.stratum = UserFunction(stratify, "stratum", "--split.stratify") if stratify and by_function else None
-        self.reader = UserFunction(self.data.reader, "read", "--data.reader") if self.data.reader else None
+        self.known_columns = known_columns(data)
+        self.keep = UserFunction(data.filter, "keep", "--data.filter") if data.filter else None
+        self.stratum: UserFunction | None = None
+        if stratify and names_a_function(stratify):
+            self.stratum = UserFunction(stratify, "stratum", "--split.stratify")
+        self.reader = UserFunction(data.reader, "read", "--data.reader") if data.reader else None
 
     def read(self, file: File, part: tuple[int, int] = (0, 1)) -> Reader:
         return Reader(file, self.data, self.reader, self.known_columns, self.joined, part)
 
     def __call__(self, window: Window) -> tuple[Batch, Tally]:
-        notes = self.encoder.notes = Counter()
-        examples, strata, bad_rows = [], [], []
+        notes: Counter[str] = Counter()
+        self.encoder.notes = notes
+        examples = []
+        strata = []
+        bad_rows = []
         for place, raw in window.entries:
             try:
-                row = to_row(raw)
-                if self.keep and not self.keep(row):
-                    raise Dropped("by --data.filter")
-                stratum = self.stratum_of(row)
-                example = self.task.example(row, self.encoder)
-                if not (example.trained[1:].any() if self.task.needs_targets else len(example.tokens)):
-                    raise Dropped("no token to train on")
-                if self.held_out and digest(example.tokens) in self.held_out:
-                    raise Dropped(SHARED)
+                example, stratum = self._example_and_stratum(to_row(raw))
             except Dropped as reason:
                 notes[f"dropped: {reason}"] += 1
             except (InputError, UnicodeError) as error:
@@ -111,15 +126,28 @@ class Converter:
             else:
                 examples.append(example)
                 strata.append(stratum)
-        return to_batch(examples, strata), Tally(
-            len(window.entries), len(examples), dict(notes), bad_rows[:MAX_BAD_ROWS]
-        )
+        tally = Tally(len(window.entries), len(examples), dict(notes), bad_rows[:MAX_BAD_ROWS])
+        return to_batch(examples, strata), tally
+
+    def _example_and_stratum(self, row: Row) -> tuple[Example, str]:
+        if self.keep and not self.keep(row):
+            raise Dropped("by --data.filter")
+        stratum = self.stratum_of(row)
+        example = self.task.example(row, self.encoder)
+        is_useful = example.trained[1:].any() if self.task.needs_targets else len(example.tokens) > 0
+        if not is_useful:
+            raise Dropped("no token to train on")
+        if self.held_out and digest(example.tokens) in self.held_out:
+            raise Dropped(SHARED)
+        return example, stratum
 
     def stratum_of(self, row: Row) -> str:
-        if self.stratum or not self.stratify:
-            return str(self.stratum(row)) if self.stratum else ""
+        if self.stratum:
+            return str(self.stratum(row))
+        if not self.stratify:
+            return ""
         columns = Columns(row, self.data)
-        return columns.number_or_text(columns.find((), self.stratify, "--split.stratify") or "")
+        return columns.number_or_text(columns.require(self.stratify, "--split.stratify"))
 
 
 def convert_all(converter: Converter, all_windows: Iterable[Window]) -> Iterator[tuple[Batch, Tally]]:
@@ -136,7 +164,8 @@ def convert_all(converter: Converter, all_windows: Iterable[Window]) -> Iterator
 
 def _in_workers(converter: Converter, remaining: Iterator[Window]) -> Iterator[tuple[Batch, Tally]]:
     # Forked, the workers have the tokenizer and the user's functions without loading anything.
-    pool = ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _become_worker, (converter,))
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(cores(), context, initializer=_become_worker, initargs=(converter,))
     running: deque[Future[tuple[Batch, Tally]]] = deque()
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     try:
@@ -152,7 +181,7 @@ def _in_workers(converter: Converter, remaining: Iterator[Window]) -> Iterator[t
         pool.shutdown(cancel_futures=True)
 
 
-_converter: Converter
+_converter: Converter  # set in each worker
 
 
 def _become_worker(converter: Converter) -> None:

@@ -15,14 +15,15 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["loratrain"], enable_loader_override=False):
-    from loratrain import InputError, config
+    from loratrain import InputError, arguments
     from loratrain.launch.pipeline import manifest
     from loratrain.launch.sweep.space import Space
     from loratrain.prepare.examples import Encoder
     from loratrain.prepare.origin import Origin
     from loratrain.prepare.windows import Converter, windows
 
-MEMORY_BYTES, SLOWEST_SECONDS = 2 * 2**30, 20
+MEMORY_BYTES = 2 * 2**30
+SLOWEST_SECONDS = 20
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 TURNS = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": [CALL]}]
@@ -54,7 +55,7 @@ SEEDS["launch"] += [b"\0method: random\nparameters: {a: {distribution: q_log_uni
 def data_file(name):
     converters = []
     for task in ("sft", "dpo", "regression", "pretrain"):
-        settings = config.parse(["model.name=None", f"task={task}", "data.cache_dir=cache"])
+        settings = arguments.parse(["model.name=None", f"task={task}", "data.cache_dir=cache"])
         converters.append(Converter(Encoder(Origin(settings).tokenizer, settings.data), settings.objective))
 
     def read(content):
@@ -69,14 +70,19 @@ def data_file(name):
 
 def settings(content):
     """As a command line, as YAML or as .env, by the first byte."""
-    kind, text = content[0] % 3 if content else 0, content[1:]
-    Path("settings.yaml").write_bytes(text * (kind == 1))
-    Path(".env").write_bytes(text * (kind == 2))
-    words = os.fsdecode(text).replace("\0", "").split("|") if kind == 0 else ["--config", "settings.yaml"] * (kind == 1)
+    kind = content[0] % 3 if content else 0
+    text = content[1:]
+    Path(".env").write_bytes(text if kind == 2 else b"")
+    words = []
+    if kind == 0:
+        words = os.fsdecode(text).replace("\0", "").split("|")
+    elif kind == 1:
+        Path("settings.yaml").write_bytes(text)
+        words = ["--config", "settings.yaml"]
     before = dict(os.environb)
     try:
         if not {"-h", "--help"} & set(words):
-            found = config.parse(words)
+            found = arguments.parse(words)
             found.saved(), found.folder(), found.notices()
     finally:
         os.environb.clear()

@@ -18,6 +18,7 @@ from loratrain.prepare.chat import BUILT_IN, PINNED_DATE, ChatTemplate
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.long_chats import reply_places
+from loratrain.prepare.reply_spans import ReplyFinder
 from loratrain.prepare.scratch import byte_tokenizer
 from loratrain.prepare.tokenizer import Tokenizer
 
@@ -420,7 +421,8 @@ def test_a_long_chats_replies_are_those_that_the_whole_text_gives(encoder, name)
     template = ChatTemplate(numbered, {}, ["</s>"]) if name == "numbered" else encoder(name).template
     messages = long_chat(11)
     text, spans, _ = template.replies(messages)
-    assert spans == [template._reply(messages, index, None, text)[0] for index in reply_places(messages)]
+    finder = ReplyFinder(template.render, template.ends, messages, text)
+    assert spans == [finder.find(index)[0] for index in reply_places(messages)]
     assert "reply 10" in text[slice(*spans[-1])]
 
 
