@@ -19,16 +19,25 @@ MESSAGES = [
 ]
 
 
-def row(chance: random.Random) -> dict[str, list[dict[str, str]]]:
-    name, item, size = chance.choice(NAMES), chance.choice(ITEMS), chance.choice(["small", "medium", "large"])
-    count = chance.randint(1, len(COUNTS))
-    order = f"{chance.choice([COUNTS[count - 1], count])} {size} {item}{'s' * (count > 1)}"
-    message = chance.choice(MESSAGES).format(name=name, order=order)
+def row(rng: random.Random) -> dict[str, list[dict[str, str]]]:
+    name = rng.choice(NAMES)
+    item = rng.choice(ITEMS)
+    size = rng.choice(["small", "medium", "large"])
+    count = rng.randint(1, len(COUNTS))
+    word_or_digit = rng.choice([COUNTS[count - 1], count])
+    items = f"{item}s" if count > 1 else item
+    message = rng.choice(MESSAGES).format(name=name, order=f"{word_or_digit} {size} {items}")
     reply = json.dumps({"name": name, "item": item, "size": size, "count": count})
-    turns = {"system": SYSTEM, "user": message[0].upper() + message[1:], "assistant": reply}
-    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+    return {
+        "messages": [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": message[0].upper() + message[1:]},
+            {"role": "assistant", "content": reply},
+        ]
+    }
 
 
 if __name__ == "__main__":
-    chance = random.Random(0)
-    Path(__file__).with_name("orders.jsonl").write_text("".join(json.dumps(row(chance)) + "\n" for _ in range(400)))
+    rng = random.Random(0)
+    lines = [json.dumps(row(rng)) + "\n" for _ in range(400)]
+    Path(__file__).with_name("orders.jsonl").write_text("".join(lines))

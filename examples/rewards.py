@@ -4,6 +4,6 @@ import re
 
 
 def reward(completion: str, answer: str) -> float:
-    """1 for the right word alone. It is shared among all words said, or repeating the sentence would pay."""
+    """1 for the right word alone, and less for each further word. Otherwise repeating the sentence would pay."""
     words = re.findall(r"\w+", completion.lower())
     return 1 / len(words) if answer.lower() in words else 0.0

@@ -26,7 +26,8 @@ class Samples(Plugin):
             raise InputError("The samples plugin has nothing to ask. Give it --samples.prompts 'A question'.")
 
     def on_plan(self, run: Run) -> None:
-        if (head := run.task.head(run)) and head.classifies:
+        head = run.task.head(run)
+        if head and head.classifies:
             raise InputError("A classifier writes no text. Leave out the samples plugin.")
 
     def on_start(self, run: Run) -> None:
@@ -46,11 +47,11 @@ class Samples(Plugin):
         encoder = run.dataset.encoder
         prompts = [encoder.prompt([{"role": "user", "content": text}], self.system) for text in self.prompts]
         answers: list[list[int]] = [[] for _ in prompts]
-        for row, token in generate(
-            run.model, run.architecture, prompts, self.max_tokens, encoder.stop_tokens(), run.device
-        ):
+        stop_tokens = encoder.stop_tokens()
+        for row, token in generate(run.model, run.architecture, prompts, self.max_tokens, stop_tokens, run.device):
             answers[row].append(token)
             run.passes_done += 1
-        for prompt, answer in zip(self.prompts, map(encoder.tokenizer.decode, answers), strict=True):
+        for prompt, tokens in zip(self.prompts, answers, strict=True):
+            answer = encoder.tokenizer.decode(tokens)
             run.log(printable(f"Prompt: {prompt}\nAnswer {moment}: {answer}"))
             run.result.setdefault("samples", []).append({"step": step, "prompt": hidden(prompt), "answer": answer})

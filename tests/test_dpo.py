@@ -10,7 +10,7 @@ import torch
 from loratrain import InputError, data
 from loratrain.launch.bench import trl_peer
 from loratrain.launch.bench.speed import for_trl
-from loratrain.plugins.tasks import _reference
+from loratrain.plugins.tasks import _reference_cache
 
 from helpers import (
     MISHAP,
@@ -66,10 +66,13 @@ def test_a_pairs_prompt_is_computed_once(models, flags, model):
 
 @pytest.mark.parametrize("trained", [["--lora.full-modules", "norm", "--lora.dropout", 0.1], ["--lora.r", 0]])
 def test_the_reference_is_computed_once_also_across_a_resume(flags, monkeypatch, trained):
-    computed, outputs = [], _reference.outputs
-    monkeypatch.setattr(
-        _reference, "outputs", lambda run, step, policy: computed.extend(step.examples) or outputs(run, step, policy)
-    )
+    computed, model_outputs = [], _reference_cache.model_outputs
+
+    def recording(run, step, policy):
+        computed.extend(step.examples)
+        return model_outputs(run, step, policy)
+
+    monkeypatch.setattr(_reference_cache, "model_outputs", recording)
     flags += [*trained, "--max-steps", 12, "--eval-every", 4, "--plugins", MISHAP]
     assert result(train_here(*flags, "--mishap.step", 8, "--micro-tokens", 1))["status"] == "preempted"
     run = train_here(*flags, "--micro-tokens", 1)

@@ -15,7 +15,8 @@ import transformers
 from loratrain import InputError
 from loratrain.arguments import parse
 from loratrain.launch import trained
-from loratrain.plugins.tasks._rewards import Answer, RewardModel
+from loratrain.plugins.tasks._answers import Answer
+from loratrain.plugins.tasks._reward_model import RewardModel
 
 from helpers import chat, command, curve, prepared, result, save_adapter, saved_steps, train_here, write_rows
 from objectives import labelled, task_flags

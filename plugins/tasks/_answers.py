@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +19,16 @@ class Answer:
     text: str  # without the token that ends it
 
 
-def finite(value: Any, answer: Answer, name: str, *, allow_none: bool = False, allow_nan: bool = False) -> float:
-    """NaN stands for None: the answer is not judged."""
+Reward = Callable[[list[Answer]], list[float]]  # NaN for an answer that it does not judge
+
+
+def as_reward(value: Any, answer: Answer, name: str, *, allow_none: bool = False, allow_nan: bool = False) -> float:
+    """What the reward called `name` gave, as a finite float. None becomes NaN: the answer is not judged."""
     if value is None and allow_none:
         return math.nan
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, str) and (math.isfinite(float(value)) or (allow_nan and math.isnan(float(value)))):
-            return float(value)
+    if not isinstance(value, str):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            number = float(value)
+            if math.isfinite(number) or (allow_nan and math.isnan(number)):
+                return number
     raise InputError(f"{name} gave {value!r:.40} for the answer {answer.text[:80]!r}. A reward is a finite number.")

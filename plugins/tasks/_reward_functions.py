@@ -1,4 +1,4 @@
-"""Users' reward functions: ours, which judge one answer, and TRL's, which judge lists of them."""
+"""Calls users' reward functions: our kind, which judges one answer, and TRL's, which judges a list of them."""
 
 import asyncio
 import collections
@@ -8,140 +8,129 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from loratrain import InputError, printable
 from loratrain.plugins import Run
-from loratrain.plugins.tasks._answers import Answer, finite
+from loratrain.plugins.tasks._answers import Answer, as_reward
+from loratrain.plugins.tasks._reward_arguments import TrlArguments, for_one_answer
 from loratrain.plugins.tasks._trainer_state import TrainerState
 from loratrain.prepare.functions import UserFunction
-from loratrain.prepare.values import Row, plain_name
 
-ROWS_FOR_COLUMNS = 1000  # of each split, from which the data's columns are learnt
 STARTING_THE_LOOP = threading.Lock()  # functools.cache would let two threads each start one
 
 
-class Function:
+class RewardFunction:
     """reward(completion, ...) is called for each answer; one that was written for TRL, once with lists."""
 
-    def __init__(self, choice: str, flag: str, run: Run, modules: dict[Path, ModuleType] | None = None) -> None:
-        self.function = UserFunction(choice, "reward", flag, modules)
-        self.name, self.run = f"{flag} {choice}", run
-        function = self.function.function
-        named = re.search(r"\.py:(\w+)$", choice)
-        self.label = named[1] if named else re.sub(r"\W", "", getattr(function, "__name__", "reward"))
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, function.__call__)))
-        self.wanted = inspect.signature(function).parameters
-        self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.wanted.values())
-        self.required = [
-            name
-            for name, parameter in self.wanted.items()
-            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            and parameter.default is parameter.empty
-        ]
-        # TRL passes `completions`, and never `completion` or `prompt`. reward(completion_ids, **others) may be of
-        # either kind, which its first call then tells.
-        self.takes_lists: bool | None = None
-        if "completions" in self.wanted:
-            self.takes_lists = True
-        elif not self.takes_all or self.wanted.keys() & {"completion", "prompt"}:
-            self.takes_lists = False
-        self.columns: set[str] = set()
+    def __init__(self, run: Run, choice: str, flag: str, modules: dict[Path, ModuleType]) -> None:
+        self.run = run
+        self.name = f"{flag} {choice}"
+        self.user = UserFunction(choice, "reward", flag, modules)
+        function = self.user.function
+        self.label = label_of(choice, function)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
+
+        self.parameters = inspect.signature(function).parameters
+        self.takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        self.required = [name for name, parameter in self.parameters.items() if is_required(parameter)]
+        self.takes_lists = self.kind_by_signature()
+        self.trl_arguments = TrlArguments(set(self.required) - {"trainer_state", "log_metric", "log_extra"})
+
         self.logged: dict[str, list[float]] = collections.defaultdict(list)  # in the last call
         self.has_noted_extras = False
 
+    def kind_by_signature(self) -> bool | None:
+        """Whether it takes lists. None for reward(completion_ids, **others), which may be of either kind."""
+        if "completions" in self.parameters:
+            return True
+        if not self.takes_kwargs or self.parameters.keys() & {"completion", "prompt"}:  # TRL passes neither
+            return False
+        return None
+
     def __call__(self, answers: list[Answer]) -> list[float]:
         """NaN for an answer that it does not judge."""
-        if self.takes_lists is not None:
-            return self.judge(answers, self.takes_lists)
+        if self.takes_lists is None:
+            return self.try_both_kinds(answers)
+        return self.call_with_lists(answers) if self.takes_lists else self.call_for_each(answers)
+
+    def try_both_kinds(self, answers: list[Answer]) -> list[float]:
         try:
-            rewards, self.takes_lists = self.judge(answers, as_lists=False), False
-        except InputError as singly:
+            rewards = self.call_for_each(answers)
+            self.takes_lists = False
+        except InputError as for_each:
             try:
-                rewards, self.takes_lists = self.judge(answers, as_lists=True), True
+                rewards = self.call_with_lists(answers)
+                self.takes_lists = True
             except InputError as with_lists:
-                raise InputError(f"Given one answer, {singly} Given lists, as in TRL, {with_lists}") from None
+                raise InputError(f"Given one answer, {for_each} Given lists, as in TRL, {with_lists}") from None
         return rewards
 
-    def judge(self, answers: list[Answer], as_lists: bool) -> list[float]:
-        self.logged.clear()
-        calls = [self.lists(answers)] if as_lists else [self.arguments(answer) for answer in answers]
-        helpers = {"trainer_state": TrainerState(self.run), "log_metric": self.log_metric, "log_extra": self.log_extra}
-        for call in calls:
-            missing = [name for name in self.required if name not in call | helpers]
-            if missing:
-                prompt = call["prompts"][0] if as_lists else call["prompt"]
-                raise InputError(
-                    f"{self.name} takes {missing[0]}, which the row of {prompt!r:.60} lacks. "
-                    f"It can take: {', '.join(call | helpers)}."
-                )
-        if not as_lists:  # a function of our own kind may take all of its **others for columns
-            helpers = {name: helper for name, helper in helpers.items() if name in self.wanted}
-        values = self.results([copy.deepcopy(call) | helpers for call in calls])  # it may change what it gets
-        if as_lists:
-            if not isinstance(values[0], Iterable):
-                raise InputError(f"{self.name} gave {values[0]!r:.40}. Return a list, with a reward for each answer.")
-            with self.function.blamed():
-                values = list(values[0])
+    def call_for_each(self, answers: list[Answer]) -> list[float]:
+        services = self.services()
+        calls = [for_one_answer(answer) for answer in answers]
+        for arguments in calls:
+            self.check_required(arguments | services, arguments["prompt"])
+        # Only those that it names, since it may take all of its **others for columns.
+        services = {name: service for name, service in services.items() if name in self.parameters}
+        values = self.call(calls, services)
+        return [
+            as_reward(value, answer, self.name, allow_none=True) for value, answer in zip(values, answers, strict=True)
+        ]
+
+    def call_with_lists(self, answers: list[Answer]) -> list[float]:
+        services = self.services()
+        arguments = self.trl_arguments(answers, self.run.dataset)
+        self.check_required(arguments | services, arguments["prompts"][0])
+        (returned,) = self.call([arguments], services)
+        if not isinstance(returned, Iterable):
+            raise InputError(f"{self.name} gave {returned!r:.40}. Return a list, with a reward for each answer.")
+        with self.user.blamed():  # a generator runs only now
+            values = list(returned)
         if len(values) != len(answers):
             raise InputError(f"{self.name} gave {len(values)} rewards for {len(answers)} answers. Return one for each.")
-        pairs = zip(values, answers, strict=True)
-        return [finite(value, answer, self.name, allow_none=True, allow_nan=as_lists) for value, answer in pairs]
+        return [
+            as_reward(value, answer, self.name, allow_none=True, allow_nan=True)
+            for value, answer in zip(values, answers, strict=True)
+        ]
 
-    def results(self, calls: list[dict[str, Any]]) -> list[Any]:
-        with self.function.blamed():
-            values = [self.function.function(**self.accepted(call)) for call in calls]
+    def check_required(self, offered: dict[str, Any], prompt: Any) -> None:
+        missing = [name for name in self.required if name not in offered]
+        if missing:
+            raise InputError(
+                f"{self.name} takes {missing[0]}, which the row of {prompt!r:.60} lacks. "
+                f"It can take: {', '.join(offered)}."
+            )
+
+    def call(self, calls: list[dict[str, Any]], services: dict[str, Any]) -> list[Any]:
+        """What the function returns for each set of arguments, awaited if need be."""
+        self.logged.clear()
+        copies = [copy.deepcopy(arguments) | services for arguments in calls]  # it may change what it gets
+        with self.user.blamed():
+            values = [self.user.function(**self.accepted(arguments)) for arguments in copies]
         if not any(map(inspect.isawaitable, values)):
             return values
         with STARTING_THE_LOOP:
             loop = event_loop()
         return asyncio.run_coroutine_threadsafe(self.all_awaited(values), loop).result()
 
-    async def all_awaited(self, values: list[Awaitable[Any]]) -> list[Any]:
+    def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if self.takes_kwargs or name in self.parameters}
+
+    async def all_awaited(self, values: list[Any]) -> list[Any]:
         async def awaited(value: Any) -> Any:
-            with self.function.blamed():  # here, since an exit() would end the loop
+            with self.user.blamed():  # here, since an exit() would end the loop
                 return await value if inspect.isawaitable(value) else value
 
         return await asyncio.gather(*map(awaited, values))
 
-    # --- What it is given ---
+    # --- What TRL passes besides the data ---
 
-    def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if self.takes_all or name in self.wanted}
-
-    def arguments(self, answer: Answer) -> dict[str, Any]:
-        ours = {"prompt": answer.messages[-1]["content"], "completion": answer.text, "completion_ids": answer.tokens}
-        return columns_of(answer.row) | ours | {"messages": answer.messages, "row": answer.row}
-
-    def lists(self, answers: list[Answer]) -> dict[str, list[Any]]:
-        """As in a table, a row has None in a column that only other rows have."""
-        rows = [columns_of(answer.row) | self.for_trl(answer) for answer in answers]
-        if not self.columns:
-            self.learn_columns(ROWS_FOR_COLUMNS)
-        self.columns.update(*rows)
-        if set(self.required) - self.columns - {"trainer_state", "log_metric", "log_extra"}:  # a rare one, perhaps
-            self.learn_columns(sys.maxsize)
-        return {name: [row.get(name) for row in rows] for name in sorted(self.columns)}
-
-    def for_trl(self, answer: Answer) -> dict[str, Any]:
-        columns = columns_of(answer.row)
-        given: dict[str, Any] = {"prompts": answer.messages[-1]["content"], "completions": answer.text}
-        if isinstance(columns.get("prompt"), list):
-            encoder = self.run.dataset.encoder
-            tokens = answer.tokens[:-1] if answer.tokens[-1] in encoder.stop_tokens() else answer.tokens
-            content = encoder.tokenizer.backend.decode(tokens, skip_special_tokens=True)
-            given = {"prompts": answer.messages, "completions": [{"role": "assistant", "content": content}]}
-        messages = columns.get("messages", answer.messages) if "prompt" in columns else answer.messages
-        return given | {"completion_ids": answer.tokens, "messages": messages, "row": columns.get("row", answer.row)}
-
-    def learn_columns(self, most: int) -> None:
-        dataset = self.run.dataset
-        for split in (dataset.train, dataset.val, dataset.test):
-            for number in range(0, len(split), max(1, len(split) // most)):
-                self.columns.update(columns_of((split[number].row or {}).get("columns", {})))
+    def services(self) -> dict[str, Any]:
+        return {"trainer_state": TrainerState(self.run), "log_metric": self.log_metric, "log_extra": self.log_extra}
 
     def log_metric(self, name: str, value: float) -> None:
         self.logged[str(name)].append(float(value))
@@ -155,14 +144,22 @@ class Function:
         self.has_noted_extras = True
 
 
-def columns_of(row: Row) -> dict[str, Any]:
-    """By their own names, and by names that a parameter can have."""
-    return {plain_name(name): value for name, value in row.items()} | row
+def label_of(choice: str, function: Any) -> str:
+    """Its name in the metrics: the NAME of FILE.py:NAME, or else the function's own."""
+    named = re.search(r"\.py:(\w+)$", choice)
+    if named:
+        return named[1]
+    return re.sub(r"\W", "", getattr(function, "__name__", "reward"))
+
+
+def is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return not is_variadic and parameter.default is parameter.empty
 
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since a function's clients stay bound to it. In a thread, since a notebook has its own."""
+    """One for the whole run, since a function's clients stay bound to it. In a thread: a notebook has its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

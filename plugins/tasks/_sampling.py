@@ -1,7 +1,7 @@
 """Samples answers on all ranks at once, and has them rewarded."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,79 +9,100 @@ import torch.distributed as dist
 
 from loratrain import InputError, data
 from loratrain.plugins import Run
-from loratrain.plugins.tasks._reference import from_all_ranks
-from loratrain.plugins.tasks._rewards import Answer
-from loratrain.prepare.examples import Example
+from loratrain.plugins.tasks._answers import Answer, Reward
+from loratrain.plugins.tasks._inference import from_all_ranks
+from loratrain.prepare.examples import Encoder, Example
 from loratrain.sampling import decode, sample
 
+PASSES_OF_PROMPTS = 4  # with nothing kept for backward, so many passes' worth of prompts take the memory of one
 
-def lots(prompts: Sequence[Example], rows: int, tokens: int) -> list[list[int]]:
-    """Runs of at most so many prompts and tokens. A repeated prompt is read once, and so is counted once."""
-    found: list[list[int]] = []
-    filled = 0
+
+def decoding_batches(prompts: Sequence[Example], max_rows: int, max_tokens: int) -> list[list[int]]:
+    """The prompts' numbers, in batches. A repeated prompt is read once, so its tokens are counted once."""
+    batches: list[list[int]] = []
+    tokens_in_batch = 0
     for number, prompt in enumerate(prompts):
-        is_new = not number or prompt is not prompts[number - 1]
-        filled += len(prompt.tokens) * is_new
-        if not found or len(found[-1]) == rows or (is_new and filled > tokens):
-            found.append([])
-            filled = len(prompt.tokens)
-        found[-1].append(number)
-    return found
+        is_repeat = number > 0 and prompt is prompts[number - 1]
+        if not is_repeat:
+            tokens_in_batch += len(prompt.tokens)
+        has_no_room = not is_repeat and tokens_in_batch > max_tokens
+        if not batches or len(batches[-1]) == max_rows or has_no_room:
+            batches.append([])
+            tokens_in_batch = len(prompt.tokens)
+        batches[-1].append(number)
+    return batches
 
 
 def answers(
     run: Run, prompts: Sequence[Example], draws: np.ndarray, temperature: float, at_a_time: int
 ) -> Generator[data.Step, None, list[list[int]]]:
-    """To this rank's prompts, with the token that ends each. `draws` [prompts, max tokens] decides them."""
-    stop, max_tokens = run.dataset.encoder.stop_tokens(), draws.shape[1]
-    found: list[list[int]] = [[] for _ in prompts]
+    """To this rank's prompts, with the token that ends each. `draws` [prompts, max tokens] are the random numbers.
 
-    def passes(lot: list[int]) -> Iterator[None]:
+    The ranks go pass by pass together until all have finished, since a sharded model needs them all.
+    """
+    stop_tokens = run.dataset.encoder.stop_tokens()
+    max_tokens = draws.shape[1]
+    sampled: list[list[int]] = [[] for _ in prompts]
+
+    def is_finished(answer: list[int]) -> bool:
+        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == max_tokens)
+
+    def passes(batch: list[int]) -> Iterator[None]:
+        """Each pass adds a token to the batch's unfinished answers."""
+
         def choose(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-            place = len(found[lot[rows[0]]])
-            return sample(logits, temperature, 1.0, torch.from_numpy(draws[lot, place][rows]))
+            position = len(sampled[batch[rows[0]]])
+            return sample(logits, temperature, 1.0, torch.from_numpy(draws[batch, position][rows]))
 
-        tokens = [prompts[number].tokens.tolist() for number in lot]
-        for chosen in decode(run.model, run.architecture, tokens, max_tokens, stop, run.device, choose):
+        tokens = [prompts[number].tokens.tolist() for number in batch]
+        for chosen in decode(run.model, run.architecture, tokens, max_tokens, stop_tokens, run.device, choose):
             for row, token in chosen.items():
-                found[lot[row]].append(token)
+                sampled[batch[row]].append(token)
             yield
 
-    # With nothing kept for backward, a few passes' worth of prompts take the memory of one.
-    own_passes = itertools.chain.from_iterable(map(passes, lots(prompts, at_a_time, 4 * run.micro_tokens)))
+    batches = decoding_batches(prompts, at_a_time, PASSES_OF_PROMPTS * run.micro_tokens)
+    own_passes = itertools.chain.from_iterable(map(passes, batches))
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
     while True:
-        busy = not all(tokens and (tokens[-1] in stop or len(tokens) == max_tokens) for tokens in found)
-        dist.all_reduce(any_busy := torch.tensor(int(busy)), dist.ReduceOp.MAX)
-        if not any_busy:
-            return found
+        is_busy = not all(map(is_finished, sampled))
+        any_rank_is_busy = torch.tensor(int(is_busy))
+        dist.all_reduce(any_rank_is_busy, dist.ReduceOp.MAX)
+        if not any_rank_is_busy:
+            return sampled
         yield data.NOT_YET
         run.passes_done += 1
         run.model.eval()
-        if busy:
+        if is_busy:
             next(own_passes)
         elif run.base_shards > 1:  # the others need this rank's shards
             with torch.no_grad():
                 run.model(filler, logits=True)
 
 
-def rewarded(
-    run: Run,
-    prompts: Sequence[Example],
-    own_answers: list[list[int]],
-    rewards: Sequence[Callable[[list[Answer]], list[float]]],
+def reward_and_gather(
+    encoder: Encoder, prompts: Sequence[Example], own_answers: list[list[int]], reward: Reward
 ) -> tuple[list[list[int]], np.ndarray]:
     """All ranks' answers, and their rewards. One rank's failure is raised on all, so that they can still save."""
-    encoder, stop, asked = run.dataset.encoder, run.dataset.encoder.stop_tokens(), []
+    stop_tokens = encoder.stop_tokens()
+    to_judge = []
     for prompt, tokens in zip(prompts, own_answers, strict=True):
         assert prompt.row
-        text = encoder.tokenizer.decode(tokens[:-1] if tokens[-1] in stop else tokens)
-        asked.append(Answer(prompt.row["messages"], prompt.row["columns"], tokens, text))
+        text = encoder.tokenizer.decode(tokens[:-1] if tokens[-1] in stop_tokens else tokens)
+        to_judge.append(Answer(prompt.row["messages"], prompt.row["columns"], tokens, text))
+
+    own_rewards: list[float] = []
+    own_failure = None
     try:
-        own: np.ndarray | str = np.sum([reward(asked) if asked else [] for reward in rewards], axis=0)
+        if to_judge:
+            own_rewards = reward(to_judge)
     except InputError as error:
-        own = str(error)
-    tokens_by_rank, rewards_by_rank = zip(*from_all_ranks((own_answers, own)), strict=True)
-    for failure in (part for part in rewards_by_rank if isinstance(part, str)):
-        raise InputError(f"{failure} Mend it, and the same command goes on from the last checkpoint.")
-    return [tokens for part in tokens_by_rank for tokens in part], np.concatenate(rewards_by_rank)
+        own_failure = str(error)
+
+    all_answers = []
+    all_rewards = []
+    for rank_answers, rank_rewards, failure in from_all_ranks((own_answers, own_rewards, own_failure)):
+        if failure is not None:
+            raise InputError(f"{failure} Mend it, and the same command goes on from the last checkpoint.")
+        all_answers += rank_answers
+        all_rewards += rank_rewards
+    return all_answers, np.array(all_rewards, float)

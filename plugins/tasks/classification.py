@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from loratrain.prepare.examples import Encoder, Example, Row
 
 MAX_CLASSES = 10_000
+_UNKNOWN = -1  # the number of a label for which the head has no output
 
 
 @dataclass
@@ -47,8 +48,9 @@ class Classification(_labelled.Scored):
                 f"The training rows have {len(labels):,} different label(s), and classification takes 2 to "
                 f"{MAX_CLASSES:,}. Check --data.columns.label; for numbers, use --task regression."
             )
-        whole_numbers = not self.classes and all(re.fullmatch(r"-?\d{1,18}", label) for label in labels)
-        return sorted(labels, key=int) if whole_numbers else labels
+        if not self.classes and all(re.fullmatch(r"-?\d{1,18}", label) for label in labels):
+            return sorted(labels, key=int)  # 2 before 10
+        return labels
 
     def on_plan(self, run: Run) -> None:
         if self.classes and list(dict.fromkeys(self.classes)) != self.chosen.labels:
@@ -57,15 +59,18 @@ class Classification(_labelled.Scored):
         for title, rows in (("validation", run.dataset.val), ("test", run.dataset.test)):
             self.report(run, self.unknown(_labelled.label_counts(rows)), title)
         spellings = Counter(label.casefold() for label in self.chosen.labels)
-        if twins := [label for label in self.chosen.labels if spellings[label.casefold()] > 1]:
-            run.log(printable(f"warning: labels that differ only in case are different classes: {twins[:6]}."))
+        lookalikes = [label for label in self.chosen.labels if spellings[label.casefold()] > 1]
+        if lookalikes:
+            run.log(printable(f"warning: labels that differ only in case are different classes: {lookalikes[:6]}."))
 
     def unknown(self, counts: Counter[str]) -> Counter[str]:
+        """Of the labels' counts, those for which the head has no output."""
         known = set(self.chosen.labels)
         return Counter({label: count for label, count in counts.items() if label not in known})
 
     def refuse(self, unknown: Counter[str]) -> None:
-        for label in unknown:
+        if unknown:
+            label = next(iter(unknown))
             raise InputError(
                 f"A training row has the label {label!r}, for which the head has no output. Name all classes with "
                 "--classification.classes, on a model that has no head yet."
@@ -93,20 +98,33 @@ class Classification(_labelled.Scored):
         import torch
         import torch.nn.functional as F
 
-        scores, training = model(batch), torch.is_grad_enabled()
-        labels = batch.tensor([self.numbers.get(example.label, -1) for example in batch.examples])
-        smoothing = self.label_smoothing * training
-        loss = F.cross_entropy(scores, labels, ignore_index=-1, reduction="sum", label_smoothing=smoothing)
-        sums = {"loss": loss, "accuracy": (scores.argmax(1) == labels).sum()}
-        if training:
+        is_training = torch.is_grad_enabled()
+        logits = model(batch)  # [rows, classes]
+        labels = batch.tensor([self.numbers.get(example.label, _UNKNOWN) for example in batch.examples])  # [rows]
+        smoothing = self.label_smoothing if is_training else 0.0
+        loss = F.cross_entropy(logits, labels, ignore_index=_UNKNOWN, reduction="sum", label_smoothing=smoothing)
+        predictions = logits.argmax(1)
+        sums = {"loss": loss, "accuracy": (predictions == labels).sum()}
+        if is_training:
             return sums
-        classes = torch.arange(scores.shape[1], device=scores.device)
-        said, true = scores.argmax(1, keepdim=True) == classes, labels[:, None] == classes
-        return sums | {"said": said.sum(0), "true": true.sum(0), "right": (said & true).sum(0)}
+
+        # For the F1: in how many rows each class is predicted, is the label, and is both.
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        is_predicted = predictions[:, None] == classes  # [rows, classes]
+        is_label = labels[:, None] == classes
+        return sums | {"said": is_predicted.sum(0), "true": is_label.sum(0), "right": (is_predicted & is_label).sum(0)}
 
     def summarise(self, means: dict[str, Any]) -> dict[str, float]:
         """F1 is averaged over the classes that occur or are predicted, as scikit-learn does it."""
-        said, true, right = (np.array(means[name]) for name in ("said", "true", "right"))
-        occurs = said + true > 0
-        f1 = (2 * right[occurs] / (said + true)[occurs]).sum() / (occurs.sum() + self.unseen_classes)
-        return {"loss": float(means["loss"] / (true.sum() or 1)), "accuracy": means["accuracy"], "macro_f1": float(f1)}
+        predicted = np.array(means["said"])  # [classes], each a share of the rows
+        actual = np.array(means["true"])
+        true_positives = np.array(means["right"])
+        occurs = predicted + actual > 0
+        f1_by_class = 2 * true_positives[occurs] / (predicted + actual)[occurs]
+        macro_f1 = f1_by_class.sum() / (occurs.sum() + self.unseen_classes)  # a class that the head lacks scores 0
+        share_in_loss = actual.sum() or 1  # rows of such a class are left out of the loss
+        return {
+            "loss": float(means["loss"] / share_in_loss),
+            "accuracy": means["accuracy"],
+            "macro_f1": float(macro_f1),
+        }

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class Pretrain(sft.Sft):
     """Language modelling on raw text."""
 
-    joins_rows, needs_targets = True, False
+    joins_rows = True
+    needs_targets = False
 
     def example(self, row: Row, encoder: Encoder) -> Example:
         return encoder.document(row)

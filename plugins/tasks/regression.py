@@ -25,7 +25,7 @@ class Regression(_labelled.Scored):
     def example(self, row: Row, encoder: Encoder) -> Example:
         example = _labelled.read(row, encoder)
         with contextlib.suppress(ValueError):
-            if abs(float(example.label)) < 1e15:
+            if abs(float(example.label)) < 1e15:  # which also refuses NaN and infinity
                 return example
         raise InputError(
             f"the label {example.label[:40]!r} is no usable number. For classes, use --task classification."
@@ -39,17 +39,18 @@ class Regression(_labelled.Scored):
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         import torch
 
-        said = model(batch)[:, 0].double()
-        true = batch.tensor([float(example.label) for example in batch.examples], torch.float64)
-        terms = {"loss": (said - true) ** 2, "mae": (said - true).abs()}
-        if not torch.is_grad_enabled():
-            terms |= {"x": said, "y": true, "xx": said**2, "yy": true**2, "xy": said * true}
+        x = model(batch)[:, 0].double()  # [rows] the predictions
+        y = batch.tensor([float(example.label) for example in batch.examples], torch.float64)  # [rows] the labels
+        terms = {"loss": (x - y) ** 2, "mae": (x - y).abs()}
+        if not torch.is_grad_enabled():  # an evaluation, whose correlation needs these
+            terms |= {"x": x, "y": y, "xx": x**2, "yy": y**2, "xy": x * y}
         return {name: values.sum() for name, values in terms.items()}
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """The correlation is Pearson's, and 0 where the predictions or the labels don't vary."""
-        x, y = means["x"], means["y"]
-        spreads = means["xx"] - x * x, means["yy"] - y * y
-        varies = spreads[0] > 1e-12 * means["xx"] and spreads[1] > 1e-12 * means["yy"]
-        correlation = (means["xy"] - x * y) / math.sqrt(math.prod(spreads)) if varies else 0.0
+        x_variance = means["xx"] - means["x"] * means["x"]
+        y_variance = means["yy"] - means["y"] * means["y"]
+        covariance = means["xy"] - means["x"] * means["y"]
+        both_vary = x_variance > 1e-12 * means["xx"] and y_variance > 1e-12 * means["yy"]
+        correlation = covariance / math.sqrt(x_variance * y_variance) if both_vary else 0.0
         return {"loss": means["loss"], "rmse": means["loss"] ** 0.5, "mae": means["mae"], "correlation": correlation}

@@ -19,13 +19,14 @@ class Reward(_labelled.Scored):
     """A score for each response, learnt from rows with a chosen and a rejected one."""
 
     def example(self, row: Row, encoder: Encoder) -> Example:
-        pair = _labelled.for_a_head(encoder, *(side.tokens for side in encoder.pair(row, add_stop=False)))
+        chosen, rejected = encoder.pair(row, add_stop=False)
+        pair = _labelled.example_for_head(encoder, chosen.tokens, rejected.tokens)
         encoder.notes[_labelled.CHATS] += 1
         return pair
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         from torch.nn.functional import logsigmoid
 
-        chosen, rejected = model(batch).view(-1, 2).T
+        chosen, rejected = model(batch).view(-1, 2).T  # the scores, each [pairs]
         margin = chosen - rejected
         return {"loss": -logsigmoid(margin).sum(), "margin": margin.sum(), "accuracy": (margin > 0).sum()}

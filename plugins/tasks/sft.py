@@ -23,7 +23,8 @@ class Sft(Task):
         return encoder.encode(row)
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
-        return {"loss": -model(batch).sum()}
+        log_probs = model(batch)  # [trained tokens]
+        return {"loss": -log_probs.sum()}
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         return means | {"perplexity": math.exp(min(means["loss"], 700))}  # past that, it overflows
