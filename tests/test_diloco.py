@@ -214,7 +214,7 @@ def test_a_group_may_start_short_and_says_so(tiny, capsys):
 
 
 def test_syncs_that_keep_failing_end_in_a_checkpoint(tiny, capsys, monkeypatch):
-    from loratrain.plugins.diloco._exchange import Link
+    from loratrain.plugins.diloco._link import Link
 
     monkeypatch.setattr(Link, "allreduce", lambda *arguments: 1 / 0)
     with Lighthouse("127.0.0.1:0").serving() as address:

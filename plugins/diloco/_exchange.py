@@ -1,234 +1,188 @@
-"""A DiLoCo replica's end of the link: torchft, over one flat copy of each fragment on rank 0.
+"""DiLoCo's rounds, by torchft, over one flat copy of each fragment on rank 0.
 
 A round has two halves. `send` starts a thread that finds the quorum, heals whoever is behind, and averages how far
 each replica has moved from the global weights. `land` then makes the outer step. Only `land` changes what a
 checkpoint holds.
 """
 
-import contextlib
-import logging
+import dataclasses
 import secrets
-import socket
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from loratrain.plugins.diloco._ledger import NOT_ENDING, Landing, Ledger
+from loratrain.plugins.diloco._link import Link, Manager
 from loratrain.plugins.diloco._roster import torchft
 
-if TYPE_CHECKING:
-    from loratrain.plugins.diloco import Diloco
-
-managers = torchft("manager")
-logging.getLogger("torchft").setLevel(logging.CRITICAL)  # a failed round gets one line from the plugin
-
 
 @dataclass
-class Ledger:
-    """What a replica knows of its group. It is saved, and a healed replica takes it over."""
-
-    lineage: int  # names the global weights: equal rounds do not prove equal histories
-    rounds: int = 0  # that have landed
-    step: int = 0  # the group's, when the last one landed
-    ending: int = -1  # the index, in STOP_STATUSES, of how the group ends
-    closed: int = 0  # fragments that have had their last round
-
-
-@dataclass
-class Landing:
-    ledger: Ledger
-    fragment: int | None = None  # whose local weights have changed
-    healed: bool = False  # then all have
-    replicas: list[int] = field(default_factory=list)  # that took part
-    problem: str = ""
+class Settings:
+    replica: int
+    name: str  # at the lighthouse
+    address: str
+    lighthouse: tuple[str, int]
+    timeout: timedelta  # of one transfer
+    quorum_timeout: timedelta
+    bf16: bool
+    mix: float
+    outer_lr: float
+    outer_momentum: float
 
 
-class Link(torchft("process_group").ProcessGroupGloo):  # type: ignore[misc]
-    """Gloo on one address, where torchft's would choose its own."""
+class Header(NamedTuple):
+    """What each replica tells the others in a round."""
 
-    def __init__(self, flags: "Diloco", own_news: Callable[[], Tensor]) -> None:
-        super().__init__(timedelta(seconds=flags.timeout_seconds))
-        self.address, self.wire = flags.address, torch.bfloat16 if flags.bf16 else torch.float32
-        self.own_news = own_news  # travels with each fragment. `news` then has a row from each replica
-
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=self.address)], self._timeout
-        group, kind = dist.ProcessGroup(store, rank, world_size), dist.ProcessGroup.BackendType.GLOO
-        group._set_default_backend(kind)
-        group._register_backend(torch.device("cpu"), kind, gloo(store, rank, world_size, options))
-        return group
-
-    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
-        """Each replica sums one slice for all. Gloo's own ring waits for a round trip every megabyte."""
-        rank, size = self.parent.rank(), self.size()
-        others = [other for other in range(size) if other != rank]
-        slices = tensors[0].to(self.wire).tensor_split(size)
-        parts, totals = slices[rank].repeat(size, 1), [torch.empty_like(values) for values in slices]
-        self.news = self.own_news().repeat(size, 1)
-        first = [
-            self.recv([rows[other]], other, tag) for other in others for tag, rows in enumerate((self.news, parts))
-        ]
-        second = [self.recv([totals[other]], other, 2) for other in others]
-        first += [
-            self.send([x], other, tag) for other in others for tag, x in enumerate((self.news[rank], slices[other]))
-        ]
-        for work in first:
-            work.wait()
-        totals[rank].copy_(parts.sum(0, dtype=torch.float32))
-        for work in second + [self.send([totals[rank]], other, 2) for other in others]:
-            work.wait()
-        return torchft("work")._DummyWork([tensors[0].copy_(torch.cat(totals))])
-
-
-class Healing:
-    """Bare tensors over the link. torchft's own transport would open an HTTP server on every interface."""
-
-    def __init__(self, exchange: "Exchange") -> None:
-        self.link, self.state = exchange.link, exchange.state
-
-    def send_checkpoint(self, dst_ranks: list[int], step: int, state_dict: Any, timeout: timedelta) -> None:
-        for rank in dst_ranks:
-            for tag, values in enumerate(state_dict["user"]["default"]):
-                self.link.send([values], rank, tag).wait()
-
-    def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> dict[str, Any]:
-        received = [torch.empty_like(values) for values in self.state()]
-        for tag, values in enumerate(received):
-            self.link.recv([values], src_rank, tag).wait()
-        return {"user": {"default": received}, "torchft": {"step": step, "batches_committed": 0}}
-
-    def metadata(self) -> str:
-        return ""
-
-    def disallow_checkpoint(self) -> None: ...
-
-    def shutdown(self, wait: bool = True) -> None: ...
-
-
-class Manager(managers.Manager):  # type: ignore[misc,name-defined]
-    def register_state_dict_fn(self, key: str, *functions: Any) -> None:
-        if key == "default":  # ours. The fragments' own would change the global weights beside a save
-            super().register_state_dict_fn(key, *functions)
+    replica: int
+    lands_at: int  # its step
+    ending: int  # as in the ledger
+    lineage: int  # of its global weights
+    next_lineage: int  # random. The first replica's identifies the global weights after this round
 
 
 class Exchange:
-    def __init__(self, flags: "Diloco", name: str, fragments: list[Tensor], ledger: Ledger) -> None:
-        self.flags, self.ledger = flags, ledger
-        self.local = [nn.Parameter(weights) for weights in fragments]
-        self.outer = [torch.optim.SGD([weights]) for weights in self.local]
-        self.healed: list[Tensor] = []
+    def __init__(self, settings: Settings, fragments: list[Tensor], ledger: Ledger) -> None:
+        self.settings = settings
+        self.ledger = ledger
+        self.local_weights = [nn.Parameter(weights) for weights in fragments]
+        self.outer_optimizers = [torch.optim.SGD([weights]) for weights in self.local_weights]
+
+        # Of the round under way.
+        self.lands_at = 0
+        self.ending = NOT_ENDING
+        self.received_state: list[Tensor] = []  # another replica's `state()`, if this one is being healed
         self.arrived = threading.Event()
         self.error: Exception | None = None
 
-        timeout = timedelta(seconds=flags.timeout_seconds)
-        self.link = Link(flags, self.own_news)
-        listener = socket.create_server((flags.address, 0))
-        port = listener.getsockname()[1]
-        self.store = dist.TCPStore(flags.address, port, None, True, master_listen_fd=listener.detach())
-        with listening_on(flags.address):
-            self.manager = Manager(
-                self.link,
-                self.take_over,
-                self.state,
-                min_replica_size=1,
-                use_async_quorum=False,
-                timeout=timeout,
-                connect_timeout=timedelta(seconds=5),
-                quorum_timeout=timedelta(minutes=flags.wait_minutes),
-                quorum_retries=10**6,  # through a lighthouse's restart
-                heartbeat_interval=timedelta(seconds=0.5),
-                rank=0,
-                world_size=1,
-                store_addr=flags.address,
-                store_port=port,
-                hostname=flags.address,
-                lighthouse_addr="http://{}:{}".format(*flags.meeting),
-                replica_id=name,
-                checkpoint_transport=Healing(self),
-                init_sync=False,
-            )
+        dtype = torch.bfloat16 if settings.bf16 else torch.float32
+        self.link = Link(settings.address, settings.timeout, dtype, lambda: torch.tensor(self.own_header()))
+        self.manager = Manager(
+            self.link,
+            settings.name,
+            settings.lighthouse,
+            self.state,
+            self.receive_state,
+            settings.timeout,
+            settings.quorum_timeout,
+        )
         self.manager.load_state_dict({"step": ledger.rounds, "batches_committed": 0})
-        # torchft's schedule counts an optimizer's steps. This one takes two a round: to send, and to land.
+        # torchft's schedule counts an inner optimizer's steps. This stand-in makes two a round: to send, and to land.
         self.clock = torch.optim.SGD([torch.zeros(1)])
-        modules = [nn.ParameterList([weights]) for weights in self.local]
-        options = {"fragment_sync_delay": 1, "fragment_update_alpha": flags.mix, "pin_memory": False}
-        diloco = torchft("local_sgd").DiLoCo(self.manager, modules, self.clock, self.outer, 2 * len(modules), **options)
-        self.shared = [fragment.original_parameters["0"] for fragment in diloco.__enter__()._fragments]
-        self.tensors = {f"diloco.global.{number}": weights for number, weights in enumerate(self.shared)}
-        for number, (outer, weights) in enumerate(zip(self.outer, self.local, strict=True)):
-            momentum = outer.state[weights]["momentum_buffer"] = torch.zeros_like(weights)
-            self.tensors[f"diloco.momentum.{number}"] = momentum
+        self.global_weights = self.start_diloco()
+        self.tensors = self.outer_state()
+
+    def start_diloco(self) -> list[Tensor]:
+        """Hooks torchft's DiLoCo onto the clock, and returns its global weights, by fragment."""
+        modules = [nn.ParameterList([weights]) for weights in self.local_weights]
+        diloco = torchft("local_sgd").DiLoCo(
+            self.manager,
+            modules,
+            self.clock,
+            self.outer_optimizers,
+            sync_every=2 * len(modules),
+            fragment_sync_delay=1,
+            fragment_update_alpha=self.settings.mix,
+            pin_memory=False,
+        )
+        return [fragment.original_parameters["0"] for fragment in diloco.__enter__()._fragments]
+
+    def outer_state(self) -> dict[str, Tensor]:
+        """The global weights and their momentum, by their names in a checkpoint."""
+        tensors = {f"diloco.global.{number}": weights for number, weights in enumerate(self.global_weights)}
+        for number, weights in enumerate(self.local_weights):
+            momentum = torch.zeros_like(weights)
+            self.outer_optimizers[number].state[weights]["momentum_buffer"] = momentum
+            tensors[f"diloco.momentum.{number}"] = momentum
+        return tensors
+
+    def close(self) -> None:
+        self.manager.shutdown(wait=False)
 
     def next_fragment(self) -> int:
-        return int(self.manager.current_step()) % len(self.local)
+        return int(self.manager.current_step()) % len(self.local_weights)
 
-    def state(self) -> list[Tensor]:
-        return [torch.tensor(list(vars(self.ledger).values())), *self.tensors.values()]
-
-    def take_over(self, state: list[Tensor]) -> None:
-        """Kept until the landing. This round, a healed replica has not moved."""
-        self.healed = state
-        self.local[self.next_fragment()].data.copy_(self.shared[self.next_fragment()])
+    # --- A round ---
 
     def send(self, weights: Tensor, lands_at: int, ending: int) -> None:
-        self.local[self.next_fragment()].data.copy_(weights)
-        self.intent = lands_at, ending
+        self.local_weights[self.next_fragment()].data.copy_(weights)
+        self.lands_at = lands_at
+        self.ending = ending
         self.arrived.clear()
-        threading.Thread(target=self.travel, daemon=True).start()
+        threading.Thread(target=self.transfer, daemon=True).start()
 
-    def own_news(self) -> Tensor:
-        lineage = int(self.healed[0][0]) if self.healed else self.ledger.lineage
-        return torch.tensor([self.flags.replica, *self.intent, lineage, secrets.randbits(60)])
-
-    def travel(self) -> None:
+    def transfer(self) -> None:
         try:
             self.clock.step()
         except Exception as error:  # no quorum; torchft keeps all other errors for the landing
             self.error = error
         self.arrived.set()
 
+    def own_header(self) -> Header:
+        lineage = self.received_ledger().lineage if self.received_state else self.ledger.lineage
+        return Header(self.settings.replica, self.lands_at, self.ending, lineage, secrets.randbits(60))
+
     def land(self, weights: Tensor) -> Landing:
         """`weights` are those of the next fragment, as they are now."""
-        fragment, landing = self.next_fragment(), Landing(self.ledger, healed=bool(self.healed))
-        if self.healed:
-            landing.ledger = self.ledger = Ledger(*self.healed[0].tolist())
-            torch._foreach_copy_(list(self.tensors.values()), self.healed[1:])
-        self.local[fragment].data.copy_(self.shared[fragment] if self.healed else weights)
-        self.healed, ledger = [], self.ledger
+        fragment = self.next_fragment()
+        healed = bool(self.received_state)
+        if healed:
+            self.load_received_state()
+            weights = self.global_weights[fragment]
+        self.local_weights[fragment].data.copy_(weights)
 
-        news = self.own_news()[None] if self.manager.errored() else self.link.news
-        replicas, steps, endings, lineages, tokens = news.T.tolist()
-        if lineages[0] != ledger.lineage:  # failing this round leaves it behind, to be healed in the next
+        if self.manager.errored():  # the others' headers may not have come
+            headers = [self.own_header()]
+        else:
+            headers = [Header(*fields) for fields in self.link.headers.tolist()]
+        if headers[0].lineage != self.ledger.lineage:  # failing this round leaves it behind, to be healed in the next
             self.manager.report_error(RuntimeError("another replica has other global weights"))
-        # A fragment's last round is a plain mean: momentum would carry it past where any replica has been.
-        lr, momentum = (1.0, 0.0) if max(endings) >= 0 else self.flags.outer
-        self.outer[fragment].param_groups[0].update(lr=lr, momentum=momentum, nesterov=momentum > 0)
+        self.outer_step(fragment, is_last=any(header.ending != NOT_ENDING for header in headers))
+
+        error = self.manager.errored()
+        if error:
+            return Landing(self.ledger, healed=healed, problem=str(error.original_exception))
+        self.record_round(headers)
+        return Landing(self.ledger, fragment, healed, sorted(header.replica for header in headers))
+
+    def outer_step(self, fragment: int, is_last: bool) -> None:
+        """A fragment's last round is a plain mean: momentum would carry it past where any replica has been."""
+        lr = 1.0 if is_last else self.settings.outer_lr
+        momentum = 0.0 if is_last else self.settings.outer_momentum
+        self.outer_optimizers[fragment].param_groups[0].update(lr=lr, momentum=momentum, nesterov=momentum > 0)
         self.clock.step()
 
-        if error := self.manager.errored():
-            landing.problem = str(error.original_exception)
+    def record_round(self, headers: list[Header]) -> None:
+        ledger = self.ledger
+        ledger.rounds += 1
+        ledger.lineage = headers[0].next_lineage
+        ledger.step = max(header.lands_at for header in headers)
+        ledger.ending = max(header.ending for header in headers)
+        all_agreed = len({header.lineage for header in headers}) == 1
+        if ledger.is_ending and all_agreed:
+            ledger.closed += 1
         else:
-            landing.fragment, landing.replicas = fragment, sorted(replicas)
-            ledger.rounds, ledger.lineage, ledger.step = ledger.rounds + 1, tokens[0], max(steps)
-            ledger.ending = max(endings)
-            ledger.closed = ledger.closed + 1 if ledger.ending >= 0 and len(set(lineages)) == 1 else 0
-        return landing
+            ledger.closed = 0
 
-    def close(self) -> None:
-        self.manager.shutdown(wait=False)
+    # --- Healing: a replica that is behind takes another's state ---
 
+    def state(self) -> list[Tensor]:
+        return [torch.tensor(dataclasses.astuple(self.ledger)), *self.tensors.values()]
 
-@contextlib.contextmanager
-def listening_on(address: str) -> Iterator[None]:
-    """torchft's Manager has no setting for it, and would take every interface."""
-    server, bind = managers.ManagerServer, f"{socket.gethostbyname(address)}:0"
-    with mock.patch.object(managers, "ManagerServer", lambda **options: server(**options | {"bind": bind})):
-        yield
+    def receive_state(self, state: list[Tensor]) -> None:
+        """Kept until the landing. In this round, a healed replica counts as not having moved."""
+        self.received_state = state
+        fragment = self.next_fragment()
+        self.local_weights[fragment].data.copy_(self.global_weights[fragment])
+
+    def received_ledger(self) -> Ledger:
+        return Ledger(*self.received_state[0].tolist())
+
+    def load_received_state(self) -> None:
+        self.ledger = self.received_ledger()
+        for own, received in zip(self.tensors.values(), self.received_state[1:], strict=True):
+            own.copy_(received)
+        self.received_state = []

@@ -1,4 +1,7 @@
-"""Who is at a DiLoCo lighthouse. A replica's name there says what it trains, so strangers are told by it."""
+"""Who is at a DiLoCo lighthouse.
+
+A replica's name there holds digests of its settings, so one that belongs to another group, a stranger, can be told.
+"""
 
 import contextlib
 import http.client
@@ -21,50 +24,67 @@ AGREED = {
     "data": "--data.*, --split.*, --batch-size, --seed and, for a stream, ranks; or give each --diloco.own-data",
 }
 ALIVE_SECONDS = 3  # several heartbeats
+HEARTBEAT = re.compile(
+    r"(?P<id>loratrain-(?P<digests>[\w-]+)-replica-(?P<replica>\d+):[\w-]+): seen (?P<age>[\d.e-]+)s"
+)
 
 
 class Member(NamedTuple):
     replica: int
-    digests: list[str]
-    has_synced: bool
+    digests: list[str]  # one for each part of AGREED
+    has_synced: bool  # it is in the last quorum, so its group is running
 
 
 def torchft(module: str) -> Any:
+    """Imports torchft.MODULE."""
     require("torchft", "diloco")
     os.environ.setdefault("RUST_LOG", "error")
-    # Its telemetry, which imports only with an OpenTelemetry so old that W&B refuses it.
+    # Leaves out its telemetry, which imports only with an OpenTelemetry so old that W&B refuses it.
     sys.modules.setdefault("torchft.otel", types.SimpleNamespace(setup_logger=lambda name: None))  # type: ignore[arg-type]
     return importlib.import_module(f"torchft.{module}")
 
 
 def host_and_port(address: str, flag: str) -> tuple[str, int]:
-    if not (found := re.fullmatch(r"(?:http://)?([\w.-]+):(\d{1,5})/?", address)) or int(found[2]) > 65535:
+    found = re.fullmatch(r"(?:http://)?([\w.-]+):(\d{1,5})/?", address)
+    if not found or int(found[2]) > 65535:
         raise InputError(f"{flag} {address} is no address. Write HOST:PORT, such as 10.0.0.1:29510.")
     return found[1], int(found[2])
 
 
+def digest(settings: Any) -> str:
+    return key(settings)[:8]
+
+
 def name_of(replica: int, agreed: dict[str, Any]) -> str:
-    return f"loratrain-{'-'.join(key(agreed[part])[:8] for part in AGREED)}-replica-{replica}"
+    digests = "-".join(digest(agreed[part]) for part in AGREED)
+    return f"loratrain-{digests}-replica-{replica}"
 
 
 def members(host: str, port: int) -> list[Member] | None:
     """The live ones, from the lighthouse's status page. None if it does not answer."""
     try:
-        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:  # past any proxy
+        # http.client, since urllib would go through any proxy that the environment names.
+        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
             connection.request("GET", "/status")
-            quorum, found, heartbeats = connection.getresponse().read().decode().partition("<h2>Heartbeats")
+            page = connection.getresponse().read().decode()
     except (OSError, ValueError, http.client.HTTPException):
         return None
-    seen = re.findall(r"(loratrain-([\w-]+)-replica-(\d+):[\w-]+): seen ([\d.e-]+)s", heartbeats)
-    alive = [(name, digests, replica) for name, digests, replica, age in seen if float(age) < ALIVE_SECONDS]
-    return [Member(int(n), digests.split("-"), name in quorum) for name, digests, n in alive] if found else None
+    quorum, heading, heartbeats = page.partition("<h2>Heartbeats")
+    if not heading:  # some other server
+        return None
+    return [
+        Member(int(seen["replica"]), seen["digests"].split("-"), has_synced=seen["id"] in quorum)
+        for seen in HEARTBEAT.finditer(heartbeats)
+        if float(seen["age"]) < ALIVE_SECONDS
+    ]
 
 
 def refuse_strangers(name: str, present: list[Member]) -> None:
+    own_digests = name.split("-")[1 : 1 + len(AGREED)]
     for member in present:
-        for (part, settings), own, theirs in zip(AGREED.items(), name.split("-")[1:], member.digests, strict=False):
+        for part, own, theirs in zip(AGREED, own_digests, member.digests, strict=False):
             if own != theirs:
                 raise InputError(
-                    f"Replica {member.replica} at this lighthouse has another {part}. Give all the same {settings}. "
-                    "Another group needs a lighthouse of its own."
+                    f"Replica {member.replica} at this lighthouse has another {part}. "
+                    f"Give all the same {AGREED[part]}. Another group needs a lighthouse of its own."
                 )
