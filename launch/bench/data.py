@@ -47,25 +47,26 @@ def write_chats(bench: Data, count: int, path: Path) -> None:
     config: Config = parse(["--model.name", bench.model, "--data.path", bench.data])
     converter = Converter(prepare(config).encoder, config.objective)
     file = Sources(config.data, "--data", "train").find([bench.data])[0]
-    contents = [converter.encoder.read(to_row(raw)) for _, raw in itertools.islice(converter.read(file), count)]
+    rows = [to_row(raw) for _, raw in itertools.islice(converter.read(file), count)]
+    contents = [converter.encoder.read(row) for row in rows]
     chats = [content.messages for content in contents if isinstance(content, Conversation)]
     if not chats:
         raise InputError(f"{bench.data} holds no conversations. Give --data a file that does.")
     with path.open("w") as output:
         for number, turns in zip(range(count), itertools.cycle(chats)):
-            said = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-            said[-2]["content"] = f"{number}. {said[-2]['content']}"
-            output.write(json.dumps({"messages": said}) + "\n")
+            messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+            messages[-2]["content"] = f"{number}. {messages[-2]['content']}"  # so that no two rows are the same
+            output.write(json.dumps({"messages": messages}) + "\n")
 
 
 def anonymous_bytes(process: int) -> int:
     """Of a process and its children, with the pages that they share counted once."""
+    children = []
     try:
         table = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
-        children = [
-            child for task in Path(f"/proc/{process}/task").glob("*/children") for child in task.read_text().split()
-        ]
-    except OSError:
+        for of_one_thread in Path(f"/proc/{process}/task").glob("*/children"):
+            children += of_one_thread.read_text().split()
+    except OSError:  # it has just ended
         return 0
     own = sum(1024 * int(line.split()[1]) for line in table if line.startswith("Pss_Anon:"))
     return own + sum(anonymous_bytes(int(child)) for child in children)
@@ -73,7 +74,8 @@ def anonymous_bytes(process: int) -> int:
 
 def ours(flags: list[str]) -> dict[str, float]:
     """Timed from launch to exit, with the imports and the report."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     with subprocess.Popen([sys.executable, "-m", "loratrain", "prepare", *flags], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, anonymous_bytes(process.pid))
@@ -111,7 +113,8 @@ def measure(bench: Data, count: int, compare: bool) -> dict[str, Any]:
                 whole = prepare(parse([*flags, "--split.val", "0"]))
                 run["trl_seconds"] = theirs(bench, file, Path(scratch, f"trl-{repeat}"), whole)
             runs.append(run)
-    return {"rows": count} | {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    return {"rows": count} | medians
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -120,13 +123,14 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError('The benchmark needs trl. In the checkout, run: pip install ".[bench]"')
     if not bench.rows or min(*bench.rows, bench.repeats) < 1:
         raise InputError("--rows and --repeats must be at least 1.")
-    sizes = [measure(bench, count, compare=not index) for index, count in enumerate(bench.rows)]
+    sizes = [measure(bench, count, compare=index == 0) for index, count in enumerate(bench.rows)]
     if bench.json:
         print(json.dumps({"cores": cores(), "sizes": sizes}))
         return
     print(f"{'rows':>10}{'seconds':>10}{'rows/s':>10}{'anonymous GB':>14}{'open s':>9}")
     for size in sizes:
-        speed, memory = size["rows"] / size["seconds"], size["peak_anonymous_bytes"] / 1e9
+        speed = size["rows"] / size["seconds"]
+        memory = size["peak_anonymous_bytes"] / 1e9
         print(f"{size['rows']:10,}{size['seconds']:10.1f}{speed:10,.0f}{memory:14.2f}{size['open_seconds']:9.2f}")
     first = sizes[0]
     print(f"TRL takes {first['trl_seconds']:.1f} s for {first['rows']:,} rows on {cores()} cores: ", end="")

@@ -20,7 +20,7 @@ from loratrain.launch.bench import link
 from loratrain.launch.bench.measure import HERE
 from loratrain.prepare.origin import Origin
 
-EVERY = 20
+EVERY = 20  # --diloco.every's default
 SCRATCH = "model.name=None task=pretrain scratch.width=128 scratch.heads=4 scratch.layers=4 scratch.length=128"
 
 
@@ -59,68 +59,113 @@ class Bench:
 def train(sites: list[link.Site], method: str, flags: list[Any], batch: int) -> list[dict[str, Any]]:
     """The results of DDP's rank 0, or of both replicas. `method` is ddp, alone, or DiLoCo's settings."""
     print(f"{method or 'diloco'} ...", file=sys.stderr)
-    quiet = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": link.DEVICE, "TORCH_CPP_LOG_LEVEL": "ERROR"}
     flags = [*flags, "--speed.threads", 1, "--eval-every", 0, "--save-every", 0, "--without", "compile", "export"]
-    meeting, started = f"{sites[0].address}:29510", []
+    flags += ["--plugins", HERE / "link_meter.py"]
+    quiet = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": link.DEVICE, "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    shares = jobs.shares(2, 1, "auto")
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(number)) for number in range(2)]
-        for number, (site, share) in enumerate(zip(sites, jobs.shares(2, 1, "auto"), strict=True)):
-            own = ["--plugins", HERE / "link_meter.py", "--output-dir", folders[number], "--batch-size", batch]
-            if method == "ddp":
-                own += ["--batch-size", 2 * batch]
-                share |= {"RANK": str(number), "WORLD_SIZE": "2", "GROUP_RANK": str(number)}
-                share |= {"MASTER_ADDR": sites[0].address, "MASTER_PORT": "29500"}
-            elif method == "alone":
-                own += ["--link-meter.alone", number, 2]
-            else:
-                own += [f"diloco.{word}" for word in method.split(",") if word]
-                own += ["--plugins", "diloco", "--diloco.replica", number, "--diloco.lighthouse", meeting]
-                own += ["--diloco.address", site.address]
-            command = [*site.inside(), *jobs.train_command(1), *flags, *own]
-            started.append(jobs.Job(command, folders[number].with_suffix(".log"), quiet | share))
-        command = [*sites[0].inside(), sys.executable, "-m", "loratrain", "lighthouse", "--address", meeting]
+        folders = [Path(scratch, "0"), Path(scratch, "1")]
+        trainers = []
+        for number, folder in enumerate(folders):
+            own_flags, own_variables = _site_settings(sites, number, method, batch)
+            command = [*sites[number].inside(), *jobs.train_command(1), *flags, "--output-dir", folder, *own_flags]
+            trainers.append(jobs.Job(command, folder.with_suffix(".log"), quiet | shares[number] | own_variables))
+        command = [*sites[0].inside(), sys.executable, "-m", "loratrain", "lighthouse", "--address", _lighthouse(sites)]
         lighthouse = jobs.Job(command, Path(scratch, "lighthouse.log"), {})
         try:
-            while None in (codes := [job.process.poll() for job in started]) and not any(codes):
-                time.sleep(0.2)
-            for job in (job for job in started if job.process.returncode):
-                raise RunError(job.output()[-2000:].rpartition("error: ")[2])
+            _wait_for(trainers)
         finally:
-            for job in (*started, lighthouse):
+            for job in (*trainers, lighthouse):
                 job.process.kill()
                 job.process.wait()
-        return list(filter(None, map(jobs.result_in, folders)))
+        results = [jobs.result_in(folder) for folder in folders]
+    return [result for result in results if result]
+
+
+def _lighthouse(sites: list[link.Site]) -> str:
+    return f"{sites[0].address}:29510"
+
+
+def _site_settings(sites: list[link.Site], number: int, method: str, batch: int) -> tuple[list[Any], dict[str, str]]:
+    """One site's flags and environment variables."""
+    if method == "ddp":
+        variables = {"RANK": str(number), "WORLD_SIZE": "2", "GROUP_RANK": str(number)}
+        variables |= {"MASTER_ADDR": sites[0].address, "MASTER_PORT": "29500"}
+        return ["--batch-size", 2 * batch], variables  # which counts the rows of both
+    if method == "alone":
+        return ["--batch-size", batch, "--link-meter.alone", number, 2], {}
+    flags: list[Any] = ["--batch-size", batch]
+    flags += [f"diloco.{setting}" for setting in method.split(",") if setting]
+    flags += ["--plugins", "diloco", "--diloco.replica", number, "--diloco.lighthouse", _lighthouse(sites)]
+    flags += ["--diloco.address", sites[number].address]
+    return flags, {}
+
+
+def _wait_for(trainers: list[jobs.Job]) -> None:
+    """Until all have finished, or one has failed."""
+    while True:
+        statuses = [job.process.poll() for job in trainers]
+        for job, status in zip(trainers, statuses, strict=True):
+            if status:
+                raise RunError(job.output()[-2000:].rpartition("error: ")[2])
+        if None not in statuses:
+            return
+        time.sleep(0.2)
+
+
+def _per_step(meter: list[list[float]], first: int, last: int) -> tuple[float, float]:
+    """The mean seconds and bytes of a step, from link_meter.py's readings after two of them."""
+    first_time, first_bytes, _ = meter[first]
+    last_time, last_bytes, _ = meter[last]
+    return (last_time - first_time) / (last - first), (last_bytes - first_bytes) / (last - first)
 
 
 def compare_losses(bench: Bench, part: str, flags: list[Any], steps: int, batch: int) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     flags = [*flags, "--data.path", bench.data, "--max-steps", steps, "--seed", bench.seed]
+    last = (steps - 1) // EVERY * EVERY  # bytes are counted over whole cycles, less the first and the last
     for method in ("ddp", "", *bench.also, "alone"):
         with link.two_sites() as sites:
             results = train(sites, method, flags, batch)
-        meter, last = results[0]["meter"], (steps - 1) // EVERY * EVERY  # whole cycles, less the start and the end
         row: dict[str, Any] = {"part": part, "method": method or "diloco"}
         row["val_loss"] = statistics.mean(result["last"]["val_loss"] for result in results)
-        row["bytes_per_step"] = (meter[last][1] - meter[EVERY][1]) / (last - EVERY)
-        ddp = rows[0] if rows else row
-        row["loss_over_ddp"] = row["val_loss"] / ddp["val_loss"] - 1
-        row["fewer_bytes"] = None if method == "alone" else ddp["bytes_per_step"] / row["bytes_per_step"]
+        _, row["bytes_per_step"] = _per_step(results[0]["meter"], EVERY, last)
         rows.append(row)
+    ddp = rows[0]
+    for row in rows:
+        row["loss_over_ddp"] = row["val_loss"] / ddp["val_loss"] - 1
+        row["fewer_bytes"] = None if row["method"] == "alone" else ddp["bytes_per_step"] / row["bytes_per_step"]
     return rows
 
 
 def compare_speeds(bench: Bench) -> list[dict[str, Any]]:
     rows = []
     for method in (*bench.on_link, "ddp"):
-        steps, first, last = (10, 2, 10) if method == "ddp" else (bench.link_steps, 11, bench.link_steps - 9)
+        if method == "ddp":  # all of its steps are alike, and slow
+            steps = 10
+            timed = (2, 10)
+        else:
+            steps = bench.link_steps
+            timed = (11, steps - 9)
+        flags = ["--model.name", bench.model, "--split.val", 0, "--max-steps", steps]
         row: dict[str, Any] = {"part": "link", "method": method}
-        for name, slowness in (("fast", (0.0, 0.0)), ("slow", (bench.delay_ms, bench.mbit))):
-            with link.two_sites(*slowness) as sites:
-                flags = ["--model.name", bench.model, "--split.val", 0, "--max-steps", steps]
-                meter = train(sites, method, flags, 1)[0]["meter"]
-            row[f"{name}_step_s"] = (meter[last][0] - meter[first][0]) / (last - first)
-        rows.append(row | {"share": row["fast_step_s"] / row["slow_step_s"]})
+        for name, delay_ms, mbit in (("fast", 0.0, 0.0), ("slow", bench.delay_ms, bench.mbit)):
+            with link.two_sites(delay_ms, mbit) as sites:
+                results = train(sites, method, flags, 1)
+            row[f"{name}_step_s"], _ = _per_step(results[0]["meter"], *timed)
+        row["share"] = row["fast_step_s"] / row["slow_step_s"]
+        rows.append(row)
     return rows
+
+
+def _line(row: dict[str, Any]) -> str:
+    if row["part"] == "link":
+        text = "{fast_step_s:.2f} s a step on the fast link, {slow_step_s:.2f} s on the slow one: {share:.0%}"
+    else:
+        text = "val_loss {val_loss:.4f} ({loss_over_ddp:+.1%})  {bytes_per_step:>13,.0f} bytes a step"
+        if row["fewer_bytes"]:
+            text += "  {fewer_bytes:.1f}x fewer"
+    return f"{row['part']:9}{row['method']:40}{text.format(**row)}"
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -141,11 +186,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     if "link" in bench.parts:
         rows += compare_speeds(bench)
     if bench.json:
-        return print(json.dumps(rows, indent=2))
+        print(json.dumps(rows, indent=2))
+        return
     for row in rows:
-        if row["part"] == "link":
-            text = "{fast_step_s:.2f} s a step on the fast link, {slow_step_s:.2f} s on the slow one: {share:.0%}"
-        else:
-            text = "val_loss {val_loss:.4f} ({loss_over_ddp:+.1%})  {bytes_per_step:>13,.0f} bytes a step"
-            text += "  {fewer_bytes:.1f}x fewer" * bool(row["fewer_bytes"])
-        print(f"{row['part']:9}{row['method']:40}{text.format(**row)}")
+        print(_line(row))

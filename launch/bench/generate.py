@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,8 @@ from loratrain.launch import trained
 from loratrain.plugins._loading import load
 from loratrain.prepare.dataset import prepare
 from loratrain.sampling import generate
+
+_Texts = list[list[int]]  # as tokens
 
 
 @dataclass
@@ -48,26 +50,38 @@ def main(argv: Sequence[str], prog: str) -> None:
     peer = transformers.AutoModelForCausalLM.from_pretrained(bench.model, dtype=run.dtype).to(run.device)
     peer.generation_config = transformers.GenerationConfig(max_new_tokens=bench.tokens, pad_token_id=0)
 
-    def ours(prompts: list[list[int]]) -> list[list[int]]:
-        answers: list[list[int]] = [[] for _ in prompts]
+    def ours(prompts: _Texts) -> _Texts:
+        answers: _Texts = [[] for _ in prompts]
         for row, token in generate(run.model, run.architecture, prompts, bench.tokens, (), run.device):
             answers[row].append(token)
         return answers
 
-    def theirs(prompts: list[list[int]]) -> list[list[int]]:
+    def theirs(prompts: _Texts) -> _Texts:
         longest = max(map(len, prompts))
         tokens = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=run.device)
-        return list(peer.generate(tokens.clamp(min=0), attention_mask=(tokens >= 0).long())[:, longest:].tolist())
+        is_real = tokens >= 0  # -1 is the padding, on the left
+        generated = peer.generate(tokens.clamp(min=0), attention_mask=is_real.long())
+        return list(generated[:, longest:].tolist())
 
     print(f"{'batch':>6}{'loratrain':>12}{'transformers':>14}{'ratio':>8}  same answers")
     for size in bench.batch_sizes:
         prompts = [row.tokens[: row.trained.argmax()].tolist() for row in itertools.islice(rows, size)]
-        seconds: list[list[float]] = [[], []]
-        answers = []
-        for _, (index, contestant) in itertools.product(range(bench.repeats), enumerate((ours, theirs))):
-            started = time.perf_counter()
-            answers.append(contestant(prompts))
-            seconds[index].append(time.perf_counter() - started)
-        mine, other = (len(prompts) * bench.tokens / statistics.median(times) for times in seconds)
-        same = sum(a == b for a, b in zip(*answers[:2], strict=True))
-        print(f"{size:6}{mine:12,.1f}{other:14,.1f}{mine / other:7.2f}x  {same} of {len(prompts)}")
+        our_seconds = []
+        their_seconds = []
+        for _ in range(bench.repeats):
+            our_answers, seconds = _timed(ours, prompts)
+            our_seconds.append(seconds)
+            their_answers, seconds = _timed(theirs, prompts)
+            their_seconds.append(seconds)
+        new_tokens = len(prompts) * bench.tokens
+        our_speed = new_tokens / statistics.median(our_seconds)
+        their_speed = new_tokens / statistics.median(their_seconds)
+        same = sum(a == b for a, b in zip(our_answers, their_answers, strict=True))
+        ratio = our_speed / their_speed
+        print(f"{size:6}{our_speed:12,.1f}{their_speed:14,.1f}{ratio:7.2f}x  {same} of {len(prompts)}")
+
+
+def _timed(answer: Callable[[_Texts], _Texts], prompts: _Texts) -> tuple[_Texts, float]:
+    started = time.perf_counter()
+    answers = answer(prompts)
+    return answers, time.perf_counter() - started

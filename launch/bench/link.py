@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 DEVICE = "link0"
-TUNSETIFF, TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
+TUNSETIFF = 0x400454CA  # from linux/if_tun.h
+TUN_WITHOUT_HEADER = 0x1001  # IFF_TUN | IFF_NO_PI
 QUEUE_SECONDS = 0.1  # a router's buffer: packets that would wait longer are dropped
 
 
@@ -54,7 +55,8 @@ def two_sites(delay_ms: float = 0, mbit: float = 0) -> Iterator[list[Site]]:
             command = [sys.executable, "-I", __file__, str(delay_ms), str(mbit), *names]
             carrier = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             cleanup.callback(carrier.kill)
-            assert carrier.stdout and carrier.stdout.readline(), "no tun device could be made"
+            is_ready = carrier.stdout and carrier.stdout.readline()
+            assert is_ready, "no tun device could be made"
             for name in names:
                 ip("link", "set", name, "netns", name, "name", DEVICE, "txqueuelen", "10000")
         else:
@@ -66,28 +68,50 @@ def two_sites(delay_ms: float = 0, mbit: float = 0) -> Iterator[list[Site]]:
         yield sites
 
 
+class _Direction:
+    """Packets on their way from one tun device to the other."""
+
+    def __init__(self, source: int, target: int, delay: float, bytes_per_s: float) -> None:
+        self.source = source
+        self.target = target
+        self.delay = delay
+        self.bytes_per_s = bytes_per_s
+        self.in_flight: collections.deque[tuple[float, bytes]] = collections.deque()  # with the time of arrival
+        self.busy_until = 0.0
+
+    def take_in(self, now: float) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while packet := os.read(self.source, 2048):
+                if self.busy_until < now + QUEUE_SECONDS:
+                    self.busy_until = max(self.busy_until, now) + len(packet) / self.bytes_per_s
+                    self.in_flight.append((self.busy_until + self.delay, packet))
+
+    def deliver(self, now: float) -> None:
+        while self.in_flight and self.in_flight[0][0] <= now:
+            _, packet = self.in_flight.popleft()
+            with contextlib.suppress(OSError):  # the other end is not up yet
+                os.write(self.target, packet)
+
+
+def _open_tun(name: str) -> int:
+    device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", name.encode(), TUN_WITHOUT_HEADER))
+    return device
+
+
 def carry(delay: float, bytes_per_s: float, names: list[str]) -> None:
-    ends = [os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK) for _ in names]
-    for end, name in zip(ends, names, strict=True):
-        fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH22x", name.encode(), TUN_WITHOUT_HEADER))
+    first, second = map(_open_tun, names)
     print("ready", flush=True)
-    flying: list[collections.deque[tuple[float, bytes]]] = [collections.deque(), collections.deque()]
-    free_at = [0.0, 0.0]
+    directions = [_Direction(first, second, delay, bytes_per_s), _Direction(second, first, delay, bytes_per_s)]
     while True:
-        if any(flying):
-            time.sleep(0.002)  # packets go in lots, which leaves the cores to training
+        if any(direction.in_flight for direction in directions):
+            time.sleep(0.002)  # packets go in bursts, which leaves the cores to training
         else:
-            select.select(ends, [], [])
+            select.select([first, second], [], [])
         now = time.monotonic()
-        for side, packets in enumerate(flying):
-            with contextlib.suppress(BlockingIOError):
-                while packet := os.read(ends[side], 2048):
-                    if free_at[side] < now + QUEUE_SECONDS:
-                        free_at[side] = max(free_at[side], now) + len(packet) / bytes_per_s
-                        packets.append((free_at[side] + delay, packet))
-            while packets and packets[0][0] <= now:
-                with contextlib.suppress(OSError):  # the other end is not up yet
-                    os.write(ends[1 - side], packets.popleft()[1])
+        for direction in directions:
+            direction.take_in(now)
+            direction.deliver(now)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,12 @@ class LinkMeter(Plugin):
     alone: tuple[int, ...] = ()
     """Which of how many replicas this is, for one that never syncs."""
 
+    all_ranks = True
+
     def on_setup(self, run: Run) -> None:
         if self.alone:
-            run.part = self.alone[0], self.alone[1]
+            replica, replicas = self.alone
+            run.part = (replica, replicas)
 
     def on_start(self, run: Run) -> None:
         run.result["last"] = {"step": 0}  # spares the validation before training
@@ -23,8 +26,12 @@ class LinkMeter(Plugin):
         self.on_step(run, {"tokens": 0})
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        lines = Path("/proc/net/dev").read_text().splitlines()
-        (counts,) = (line.split(":")[1].split() for line in lines if line.strip().startswith(f"{DEVICE}:"))
-        run.result["meter"].append((time.time(), int(counts[0]) + int(counts[8]), metrics["tokens"]))
+        run.result["meter"].append((time.time(), _bytes_carried(), metrics["tokens"]))
 
-    all_ranks = True
+
+def _bytes_carried() -> int:
+    """Received and sent."""
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    (line,) = (line for line in lines if line.strip().startswith(f"{DEVICE}:"))
+    counters = line.split(":")[1].split()  # eight of receiving and then eight of sending, each with the bytes first
+    return int(counters[0]) + int(counters[8])

@@ -16,8 +16,15 @@ from loratrain.launch.bench.measure import HERE, launcher, run_process
 from loratrain.prepare.scratch import END, byte_tokenizer
 
 # Qwen2.5-1.5B, whose large vocabulary makes it the harder case: embeddings are not quantised.
-SHAPE = {"model_type": "qwen2", "vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960}
-SHAPE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
+SHAPE = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 BACKENDS = {"fsdp": ["--backend", "fsdp"], "zero3": ["--backend", "deepspeed", "--deepspeed.stage", "3"]}
 
 
@@ -42,12 +49,11 @@ def write_model(folder: Path, bench: Load) -> int:
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END}))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     shape = pretrained.read_architecture(settings, "the random model")
-    noise = (torch.randn(2**24 + 1) * 0.02).bfloat16()
+    noise = (torch.randn(2**24 + 1) * 0.02).bfloat16()  # repeated to fill each weight, which is faster than drawing all
     weights = {}
     for name, empty in pretrained.skeleton(shape).named_parameters():
-        weights[pretrained.their_key(shape, name)] = (
-            noise.repeat(empty.numel() // len(noise) + 1)[: empty.numel()].clone().view(empty.shape)
-        )
+        values = noise.repeat(empty.numel() // len(noise) + 1)[: empty.numel()]
+        weights[pretrained.their_key(shape, name)] = values.clone().view(empty.shape)
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     return sum(weight.nbytes for weight in weights.values())
 
@@ -59,16 +65,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(f"The model has {size / 2e9:.2f}B weights: {size / 1e9:.2f} GB in bf16. Each rank's peak over idle:")
         for backend in bench.backends:
             folder = Path(scratch, backend)
-            flags = [
-                "--model.name",
-                scratch,
-                "--data.chat-template",
-                "chatml",
-                "--quant.type",
-                "nf4",
-                "--device",
-                "cpu",
-            ]
+            flags = ["--model.name", scratch, "--data.chat-template", "chatml"]
+            flags += ["--quant.type", "nf4", "--device", "cpu"]
             flags += [*BACKENDS[backend], "--output-dir", str(folder), "--plugins", str(HERE / "loading_peak.py")]
             run_process([*launcher(bench.ranks), *flags], {})
             peaks = [int(path.read_text()) for path in sorted(folder.glob("peak-*"))]

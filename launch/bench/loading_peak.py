@@ -13,7 +13,8 @@ from loratrain.plugins import Plugin, Run
 
 
 def anonymous_bytes() -> int:
-    return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+    (kilobytes,) = re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
 
 
 @dataclass
@@ -21,7 +22,8 @@ class LoadingPeak(Plugin):
     all_ranks = True
 
     def on_setup(self, run: Run) -> None:
-        self.idle = self.peak = anonymous_bytes()
+        self.idle = anonymous_bytes()
+        self.peak = self.idle
         threading.Thread(target=self.sample, daemon=True).start()
 
     def sample(self) -> None:
@@ -30,6 +32,7 @@ class LoadingPeak(Plugin):
             time.sleep(0.005)
 
     def on_start(self, run: Run) -> None:
-        (run.folder / f"peak-{run.rank}").write_text(str(max(self.peak, anonymous_bytes()) - self.idle))
+        peak = max(self.peak, anonymous_bytes())
+        (run.folder / f"peak-{run.rank}").write_text(str(peak - self.idle))
         dist.barrier()
         os._exit(0)

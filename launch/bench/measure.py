@@ -30,9 +30,9 @@ class Measurement:
 
     @classmethod
     def median(cls, runs: Sequence["Measurement"]) -> "Measurement":
-        figures = {
-            name: statistics.median(getattr(run, name) for run in runs) for name in vars(runs[0]).keys() - {"losses"}
-        }
+        """Of each figure. The losses are the first run's."""
+        names = [name for name in vars(runs[0]) if name != "losses"]
+        figures = {name: statistics.median(getattr(run, name) for run in runs) for name in names}
         return cls(**figures, losses=runs[0].losses)
 
 
@@ -53,7 +53,7 @@ def run_process(command: Sequence[Any], environment: Mapping[str, str]) -> tuple
         if process.returncode:
             log.seek(0)
             output = log.read()
-            if process.returncode == 2:
+            if process.returncode == InputError.exit_status:
                 raise InputError(output.rpartition("error: ")[2].strip())
             raise ChildProcessError(
                 f"{Path(command[0]).name} ended with status {process.returncode}:\n{output[-3000:]}"
@@ -66,6 +66,7 @@ def peak_bytes(usage: resource.struct_rusage) -> int:
 
 
 def launcher(ranks: int) -> list[Any]:
+    """The training command without its first word, Python, which `run_process` adds."""
     return train_command(ranks)[1:]
 
 
@@ -76,12 +77,19 @@ def run_loratrain(
     launched, peak = run_process([*command, "--plugins", HERE / "stopwatch.py", *plugins], {})
     result = json.loads((folder / "result.json").read_text())
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    result |= {"losses": [step["loss"] for step in steps], "clock": result["clock"][warm_steps:]}
-    return measurement(result, launched, peak, sum(step["tokens"] for step in steps[warm_steps:]))
+    result["losses"] = [step["loss"] for step in steps]
+    result["clock"] = result["clock"][warm_steps:]
+    timed_tokens = sum(step["tokens"] for step in steps[warm_steps:])
+    return measurement(result, launched, peak, timed_tokens)
 
 
 def measurement(result: dict[str, Any], launched: float, peak: int, tokens: int) -> Measurement:
-    clock = result["clock"]
-    speed = tokens / (clock[-1] - clock[0])
-    share = speed / result.get("floor_tokens_per_s", math.inf)
-    return Measurement(speed, result["cuda_peak"] or peak, clock[0] - launched, result["losses"], share)
+    clock = result["clock"]  # the start of the first step, and the end of each
+    tokens_per_s = tokens / (clock[-1] - clock[0])
+    return Measurement(
+        tokens_per_s=tokens_per_s,
+        peak_bytes=result["cuda_peak"] or peak,
+        start_s=clock[0] - launched,
+        losses=result["losses"],
+        floor_share=tokens_per_s / result.get("floor_tokens_per_s", math.inf),
+    )

@@ -41,6 +41,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         saves = json.loads(Path(scratch, "result.json").read_text())["saves"]
         steps = [json.loads(line) for line in Path(scratch, "metrics.jsonl").read_text().splitlines()]
     step = statistics.median(line["tokens"] / line["tokens_per_s"] for line in steps)
-    pause, write = (statistics.median(save[part] for save in saves) for part in ("pause", "write"))
+    pause = statistics.median(save["pause"] for save in saves)
+    write = statistics.median(save["write"] for save in saves)
     print(f"A step takes {step:.2f} s. A save holds training up for {pause:.3f} s, which is {pause / step:.1%} of it.")
     print(f"The checkpoint is whole on disk {write:.3f} s after the save began.")

@@ -1,6 +1,7 @@
 """`loratrain bench scaling`: tokens/s and efficiency against the number of ranks, for each backend."""
 
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -46,17 +47,17 @@ def measure(bench: Scaling) -> list[dict[str, Any]]:
     flags = ["--model.name", bench.model, "--data.path", bench.data, "--data.no-shuffle", "--split.val", 0]
     flags += ["--max-steps", bench.steps, "--batch-size", bench.batch_size, "--speed.threads", bench.threads]
     counts = sorted(set(bench.ranks))
-    speeds: dict[tuple[str, int], list[float]] = {
-        (backend, ranks): [] for backend in bench.backends for ranks in counts
-    }
+    settings = list(itertools.product(dict.fromkeys(bench.backends), counts))
+    speeds: dict[tuple[str, int], list[float]] = {setting: [] for setting in settings}
     for _ in range(bench.repeats):
-        for (backend, ranks), found in speeds.items():
+        for backend, ranks in settings:
             with tempfile.TemporaryDirectory() as folder:
-                found.append(run_loratrain([*flags, "--backend", backend], Path(folder), ranks).tokens_per_s)
-            print(f"{backend} on {ranks}: {found[-1]:,.0f} tokens/s", file=sys.stderr)
+                speed = run_loratrain([*flags, "--backend", backend], Path(folder), ranks).tokens_per_s
+            speeds[backend, ranks].append(speed)
+            print(f"{backend} on {ranks}: {speed:,.0f} tokens/s", file=sys.stderr)
     rows = []
-    for (backend, ranks), found in speeds.items():
-        speed = statistics.median(found)
+    for backend, ranks in settings:
+        speed = statistics.median(speeds[backend, ranks])
         speedup = speed / statistics.median(speeds[backend, counts[0]])
         rows.append(
             {
@@ -76,19 +77,24 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    counts = sorted({row["ranks"] for row in rows})
-    for axes, key, label in zip(
-        figure.subplots(1, 2), ("tokens_per_s", "efficiency"), ("tokens/s", "efficiency"), strict=True
-    ):
-        for backend, marker in zip(dict.fromkeys(row["backend"] for row in rows), "os^", strict=False):
-            axes.plot(counts, [row[key] for row in rows if row["backend"] == backend], marker=marker, label=backend)
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(counts, [str(count) for count in counts])
-        axes.set(xlabel="ranks", ylabel=label, ylim=(0, 1.1 * max(row[key] for row in rows)))
-        axes.grid(alpha=0.3)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="lower left")
+    speed_axes, efficiency_axes = figure.subplots(1, 2)
+    _draw(speed_axes, rows, "tokens_per_s", "tokens/s")
+    _draw(efficiency_axes, rows, "efficiency", "efficiency")
+    efficiency_axes.yaxis.set_major_formatter(PercentFormatter(1))
+    efficiency_axes.legend(loc="lower left")
     figure.savefig(path, dpi=110)
+
+
+def _draw(axes: Any, rows: list[dict[str, Any]], key: str, label: str) -> None:
+    """One line for each backend."""
+    counts = sorted({row["ranks"] for row in rows})
+    backends = dict.fromkeys(row["backend"] for row in rows)
+    for backend, marker in zip(backends, ("o", "s", "^"), strict=False):
+        axes.plot(counts, [row[key] for row in rows if row["backend"] == backend], marker=marker, label=backend)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, [str(count) for count in counts])
+    axes.set(xlabel="ranks", ylabel=label, ylim=(0, 1.1 * max(row[key] for row in rows)))
+    axes.grid(alpha=0.3)
 
 
 def main(argv: Sequence[str], prog: str) -> None:

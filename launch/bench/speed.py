@@ -59,8 +59,6 @@ class Speed:
     workload: Literal["file", "long-text", "short-rows", "shared-prompt", "dpo"] = "file"
     """The file's rows; its text in rows of 2,048 tokens, or of 8 to 32; short rows under a 300-token system prompt of
     its text; or DPO on its prompts, each with its own response chosen and the next row's rejected."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of both trainers. auto is what loratrain chooses here."""
     steps: int = 4
     """Optimizer steps in a run, over the file's first rows."""
     batch_size: int = 8
@@ -73,19 +71,26 @@ class Speed:
     """Further contestants in each round: nf4 (loratrain with an NF4 base), or TRL settings. single is the leanest."""
     json: bool = False
     """Print the figures as one JSON object."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of both trainers. auto is what loratrain chooses here."""
 
 
 class Contest:
+    """The rows and the starting adapter that all contestants get, and a way to run each."""
+
     def __init__(self, bench: Speed, scratch: Path) -> None:
-        self.bench, self.scratch, self.runs = bench, scratch, 0
+        self.bench = bench
+        self.scratch = scratch
+        self.runs = 0
         rows = bench.steps * bench.batch_size
         self.flags = ["--model.name", bench.model, "--data.path", bench.data, "--data.max-samples", str(rows)]
         self.flags += ["--data.no-shuffle", "--split.val", "0", "--optim.schedule", "constant", "--optim.warmup", "0"]
         self.flags += ["--precision", bench.precision]
         if bench.workload != "file":
-            make = WORKLOADS[bench.workload]
-            self.flags += ["--data.path", write_rows(scratch / "rows.jsonl", make(prepare(parse(self.flags)), rows))]
-        self.flags += ["--task", "dpo", "--data.chat-template", "none"] * (bench.workload == "dpo")
+            made_up = WORKLOADS[bench.workload](prepare(parse(self.flags)), rows)
+            self.flags += ["--data.path", write_rows(scratch / "rows.jsonl", made_up)]
+        if bench.workload == "dpo":
+            self.flags += ["--task", "dpo", "--data.chat-template", "none"]
         self.examples = list(prepare(parse(self.flags)).train)
         if len(self.examples) < rows:
             raise InputError(
@@ -103,9 +108,15 @@ class Contest:
 
     def theirs(self, peer: Peer, steps: int) -> Measurement:
         examples = self.examples[: steps * self.bench.batch_size]
-        rows = list(map(for_trl, examples))
-        job = {"model": self.bench.model, "adapter": self.adapter, "rows": rows, "steps": steps, "lr": Optim.lr}
-        job |= {"batch_size": self.bench.batch_size, "precision": self.precision}
+        job = {
+            "model": self.bench.model,
+            "adapter": self.adapter,
+            "rows": [for_trl(example) for example in examples],
+            "steps": steps,
+            "lr": Optim.lr,
+            "batch_size": self.bench.batch_size,
+            "precision": self.precision,
+        }
         file = self.scratch / "job.json"
         file.write_text(json.dumps(job | dataclasses.asdict(peer)))
         launched, peak = run_process([HERE / "trl_peer.py", file], KEEP_MEMORY if peer.keep_memory else {})
@@ -113,19 +124,21 @@ class Contest:
         return measurement(result, launched, peak, sum(len(row.tokens) for row in examples))
 
     def named(self, name: str) -> Callable[[], Measurement]:
-        return lambda: self.ours("--quant.type", "nf4") if name == "nf4" else self.theirs(PEERS[name], self.bench.steps)
+        if name == "nf4":
+            return lambda: self.ours("--quant.type", "nf4")
+        return lambda: self.theirs(PEERS[name], self.bench.steps)
 
     def fastest_peer(self) -> str:
         names = [name for name in self.bench.peers if self.bench.batch_size % PEERS[name].micro_batch == 0]
-        names = [name for name in names if self.bench.workload == "dpo" or not PEERS[name].precompute]
+        if self.bench.workload != "dpo":
+            names = [name for name in names if not PEERS[name].precompute]
         if len(names) == 1:
             return names[0]
         speeds = {}
         for name in names:
             try:
-                speeds[name] = shown(
-                    f"trying TRL {name}", self.theirs(PEERS[name], min(2, self.bench.steps))
-                ).tokens_per_s
+                trial = self.theirs(PEERS[name], min(2, self.bench.steps))
+                speeds[name] = shown(f"trying TRL {name}", trial).tokens_per_s
             except ChildProcessError as error:  # out of memory, as a rule
                 print(f"trying TRL {name}: failed: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
         if not speeds:
@@ -140,9 +153,11 @@ def for_trl(example: Example) -> dict[str, list[int]]:
             "labels": np.where(example.trained, example.tokens, -100).tolist(),
         }
     chosen, rejected = example.sequences()
-    responses = {"chosen_ids": chosen.tokens[chosen.trained], "rejected_ids": rejected.tokens[rejected.trained]}
-    parts = {"prompt_ids": chosen.tokens[: chosen.trained.argmax()]} | responses
-    return {name: tokens.tolist() for name, tokens in parts.items()}
+    return {
+        "prompt_ids": chosen.tokens[: chosen.trained.argmax()].tolist(),
+        "chosen_ids": chosen.tokens[chosen.trained].tolist(),
+        "rejected_ids": rejected.tokens[rejected.trained].tolist(),
+    }
 
 
 def shown(name: str, run: Measurement) -> Measurement:
@@ -157,40 +172,57 @@ def compare(bench: Speed) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(bench, Path(scratch))
         peer = contest.fastest_peer()
-        contestants = {"loratrain": contest.ours} | {name: contest.named(name) for name in (peer, *bench.also)}
-        rounds = [{name: shown(name, run()) for name, run in contestants.items()} for _ in range(bench.repeats)]
-    medians = {name: Measurement.median([runs[name] for runs in rounds]) for name in contestants}
-    ours, theirs = medians["loratrain"], medians[peer]
+        contestants: dict[str, Callable[[], Measurement]] = {"loratrain": contest.ours}
+        for name in (peer, *bench.also):
+            contestants[name] = contest.named(name)
+        runs: dict[str, list[Measurement]] = {name: [] for name in contestants}
+        for _ in range(bench.repeats):  # in turn, so that a machine that slows down does so for all
+            for name, contestant in contestants.items():
+                runs[name].append(shown(name, contestant()))
+    medians = {name: Measurement.median(runs[name]) for name in contestants}
+    ours = medians["loratrain"]
+    theirs = medians[peer]
     return {
         "medians": {name: dataclasses.asdict(run) for name, run in medians.items()},
         "fastest_peer": peer,
         "precision": contest.precision,
         "tokens": sum(len(row.tokens) for row in contest.examples),
-        "pairs": len(contest.examples) * (bench.workload == "dpo"),
+        "pairs": len(contest.examples) if bench.workload == "dpo" else 0,
         "loss_difference": max(abs(a - b) / abs(b) for a, b in zip(ours.losses, theirs.losses, strict=True)),
     }
 
 
-def table(figures: dict[str, Any]) -> str:
-    def ratios(title: str, above: dict[str, Any], below: dict[str, Any]) -> str:
-        return f"{title:34}" + "".join(
-            f"{above[key] / below[key]:9.2f}x" for key in ("tokens_per_s", "peak_bytes", "start_s")
-        )
+def _figures_line(title: str, run: dict[str, Any]) -> str:
+    return f"{title:34}{run['tokens_per_s']:10,.0f}{run['peak_bytes'] / 1e9:10.2f}{run['start_s']:10.1f}"
 
-    medians, lines = figures["medians"], [f"{'':34}{'tokens/s':>10}{'peak GB':>10}{'start s':>10}"]
+
+def _ratios_line(title: str, above: dict[str, Any], below: dict[str, Any]) -> str:
+    ratios = [above[key] / below[key] for key in ("tokens_per_s", "peak_bytes", "start_s")]
+    return f"{title:34}" + "".join(f"{ratio:9.2f}x" for ratio in ratios)
+
+
+def table(figures: dict[str, Any]) -> str:
+    medians = figures["medians"]
+    fastest = figures["fastest_peer"]
     ours = medians["loratrain"]
+    lines = [f"{'':34}{'tokens/s':>10}{'peak GB':>10}{'start s':>10}"]
     for name, run in medians.items():
-        title = f"TRL {name}" + " (fastest)" * (name == figures["fastest_peer"]) if name in PEERS else name
-        lines.append(f"{title:34}{run['tokens_per_s']:10,.0f}{run['peak_bytes'] / 1e9:10.2f}{run['start_s']:10.1f}")
-        if name != "loratrain":
-            lines.append(
-                ratios("  loratrain / this", ours, run) if name in PEERS else ratios("  this / loratrain", run, ours)
-            )
-    share = f"loratrain reaches {ours['floor_share']:.0%} of the FLOP floor"
+        if name == "loratrain":
+            lines.append(_figures_line(name, run))
+        elif name in PEERS:
+            lines.append(_figures_line(f"TRL {name} (fastest)" if name == fastest else f"TRL {name}", run))
+            lines.append(_ratios_line("  loratrain / this", ours, run))
+        else:
+            lines.append(_figures_line(name, run))
+            lines.append(_ratios_line("  this / loratrain", run, ours))
+
     if figures["pairs"]:
-        speeds = (medians[name]["tokens_per_s"] for name in ("loratrain", figures["fastest_peer"]))
-        share = " against ".join(f"{x * figures['pairs'] / figures['tokens']:.3f}" for x in speeds) + " pairs a second"
-    lines.append(f"{figures['tokens']:,} tokens a run, in {figures['precision']}; {share}.")
+        our_pairs = ours["tokens_per_s"] * figures["pairs"] / figures["tokens"]
+        their_pairs = medians[fastest]["tokens_per_s"] * figures["pairs"] / figures["tokens"]
+        remark = f"{our_pairs:.3f} against {their_pairs:.3f} pairs a second"
+    else:
+        remark = f"loratrain reaches {ours['floor_share']:.0%} of the FLOP floor"
+    lines.append(f"{figures['tokens']:,} tokens a run, in {figures['precision']}; {remark}.")
     lines.append(f"Its losses and the fastest peer's differ by at most {figures['loss_difference']:.1e}, relative.")
     return "\n".join(lines)
 
@@ -202,7 +234,9 @@ def main(argv: Sequence[str], prog: str) -> None:
             raise InputError(f'The benchmark needs {package}. In the checkout, run: pip install ".[bench]"')
     if min(bench.steps, bench.batch_size, bench.repeats) < 1:
         raise InputError("--steps, --batch-size and --repeats must be at least 1.")
-    for name in {*bench.peers, *(set(bench.also) - {"nf4"})} - PEERS.keys():
-        raise InputError(f"No TRL setting {name}. There are: {' '.join(PEERS)}.")
+    wanted = [*bench.peers, *(name for name in bench.also if name != "nf4")]
+    unknown = [name for name in wanted if name not in PEERS]
+    if unknown:
+        raise InputError(f"No TRL setting {unknown[0]}. There are: {' '.join(PEERS)}.")
     figures = compare(bench)
     print(json.dumps(figures) if bench.json else table(figures))

@@ -21,12 +21,14 @@ class Stopwatch(Plugin):
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
         run.result["clock"].append(time.time())
         run.result["cuda_peak"] = torch.cuda.max_memory_allocated() if run.device.type == "cuda" else 0
-        run.result.setdefault("peaks", []).append(run.result["cuda_peak"] or peak_bytes(getrusage(RUSAGE_SELF)))
+        peak_so_far = run.result["cuda_peak"] or peak_bytes(getrusage(RUSAGE_SELF))
+        run.result.setdefault("peaks", []).append(peak_so_far)
 
     def on_save(self, run: Run, path: Path) -> None:
         run.result.setdefault("saves", []).append(dict(run.result["save_seconds"]))
 
     def on_export(self, run: Run, path: Path) -> None:
+        """The FLOP floor: the speed of the least arithmetic that the gradients need. See docs/performance.md."""
         rows = run.dataset.train
         flops = sum(run.architecture.flops(len(row.tokens), int(row.trained.sum())) for row in rows)
         flops_per_token = flops / rows.lengths().sum() + 6 * run.adapter_weights

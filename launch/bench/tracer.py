@@ -13,7 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from loratrain.fused import launching
 
-BASE, ATTENTION, ADAPTERS, OTHER = "base products", "attention", "adapter products", "other"
+# Kinds of work.
+BASE = "base products"
+ATTENTION = "attention"
+ADAPTERS = "adapter products"
+OTHER = "other"
+
+# Names of torch's operations.
 PRODUCTS = {"mm", "addmm", "addmm_"}
 NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
 READS_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_full", "zero_", "fill_"}
@@ -41,9 +47,11 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, bytes_per_s: float, flops_per_s: float) -> None:
         super().__init__()
-        self.bytes_per_s, self.flops_per_s = bytes_per_s, flops_per_s
+        self.bytes_per_s = bytes_per_s
+        self.flops_per_s = flops_per_s
         self.costs: dict[str, Cost] = defaultdict(Cost)
-        self.held = self.peak = 0
+        self.held = 0  # bytes
+        self.peak = 0
         self.known: set[int] = set()  # live storages
         self.base: set[int] = set()  # those among them that hold a frozen weight, as stored or converted
 
@@ -55,7 +63,9 @@ class Tracer(TorchDispatchMode):
             yield self.costs
 
     def hold(self, tensors: Iterable[Tensor], base: bool = False) -> None:
-        for storage in (tensor.untyped_storage() for tensor in tensors):
+        """Counts these tensors' memory until it is freed."""
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
             if id(storage) not in self.known:
                 self.known.add(id(storage))
                 self.held += storage.nbytes()
@@ -87,18 +97,20 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        name, outputs = function.overloadpacket.__name__, tensors_in(result)
+        name = function.overloadpacket.__name__
+        outputs = tensors_in(result)
         inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key != "out"})
         if not any(tensor.is_meta for tensor in outputs):
             return result
-        self.hold(outputs, base=name in ("_to_copy", "dequantize_4bit") and self.is_base(inputs[0]))
+        converts_base = name in ("_to_copy", "dequantize_4bit") and self.is_base(inputs[0])
+        self.hold(outputs, base=converts_base)
         if function.is_view or name in NO_LAUNCH:
             return result
 
         if name in READS_NOTHING:
             inputs = []
         elif name == "copy_" or (name in PRODUCTS and kwargs.get("beta") == 0):
-            inputs = inputs[1:]
+            inputs = inputs[1:]  # the first is only overwritten
         elif name in GATHERS:
             inputs = [*inputs[1:], *outputs]
         moved = touched_bytes(inputs) + touched_bytes(outputs)
@@ -116,5 +128,8 @@ def flash_workspace(q: Tensor, k: Tensor, bounds: Tensor) -> int:
     """Its backward sums the queries' gradient in fp32, with 128 spare rows a document, and finds the gradients
     of k and v for each query head apart."""
     tokens, heads, head_size = q.shape
-    group, documents = heads // k.shape[1], len(bounds) - 1
-    return 4 * (tokens + 128 * documents) * heads * head_size + (2 * group * k.nbytes if group > 1 else 0)
+    documents = len(bounds) - 1
+    query_gradient = 4 * (tokens + 128 * documents) * heads * head_size
+    heads_per_key = heads // k.shape[1]
+    key_value_gradients = 2 * heads_per_key * k.nbytes if heads_per_key > 1 else 0
+    return query_gradient + key_value_gradients

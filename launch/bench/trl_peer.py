@@ -12,13 +12,16 @@ import torch
 import transformers
 import trl
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.clock: list[float] = []
 
     def on_step_begin(self, *arguments: Any, **options: Any) -> None:
-        self.clock = self.clock or [time.time()]
+        if not self.clock:
+            self.clock.append(time.time())
 
     def on_step_end(self, *arguments: Any, **options: Any) -> None:
         if torch.cuda.is_available():
@@ -39,52 +42,62 @@ class PreparedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
         return dataset
 
 
-def main(job_file: Path) -> None:
-    job = json.loads(job_file.read_text())
-    cuda = torch.cuda.is_available()
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job.get("precision", "fp32")]
+def _load_model(job: dict[str, Any], dtype: torch.dtype) -> Any:
     base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
     for module in base.modules():  # loratrain applies none of the base's own dropout
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    model = peft.PeftModel.from_pretrained(base, job["adapter"], is_trainable=True)
-    trainer_class, config_class = trl.SFTTrainer, trl.SFTConfig
-    options = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    return peft.PeftModel.from_pretrained(base, job["adapter"], is_trainable=True)
+
+
+def _shared_settings(job: dict[str, Any], dtype: torch.dtype, folder: Path) -> dict[str, Any]:
+    """Those of both the SFT and the DPO trainer."""
+    cuda = torch.cuda.is_available()
+    return {
+        "output_dir": str(folder),
+        "max_steps": job["steps"],
+        "per_device_train_batch_size": job["micro_batch"],
+        "gradient_accumulation_steps": job["batch_size"] // job["micro_batch"],
+        "padding_free": job["padding_free"],
+        "activation_checkpointing": job["checkpointing"],
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "train_sampling_strategy": "sequential",
+        "max_length": None,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu": not cuda,
+        "dataloader_pin_memory": cuda,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def main(job_file: Path) -> None:
+    job = json.loads(job_file.read_text())
+    dtype = _DTYPES[job.get("precision", "fp32")]
+    model = _load_model(job, dtype)
+    shared = _shared_settings(job, dtype, job_file.parent / "trl")
     if "chosen_ids" in job["rows"][0]:
-        trainer_class, config_class = PreparedDpoTrainer, trl.DPOConfig
-        options = {"precompute_ref_log_probs": job["precompute"]}
-    settings = config_class(
-        **options,
-        output_dir=str(job_file.parent / "trl"),
-        max_steps=job["steps"],
-        per_device_train_batch_size=job["micro_batch"],
-        gradient_accumulation_steps=job["batch_size"] // job["micro_batch"],
-        padding_free=job["padding_free"],
-        activation_checkpointing=job["checkpointing"],
-        learning_rate=job["lr"],
-        lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
-        max_length=None,
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        use_cpu=not cuda,
-        dataloader_pin_memory=cuda,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+        trainer_class = PreparedDpoTrainer
+        settings = trl.DPOConfig(**shared, precompute_ref_log_probs=job["precompute"])
+    else:
+        trainer_class = trl.SFTTrainer
+        settings = trl.SFTConfig(**shared, dataset_kwargs={"skip_prepare_dataset": True})
     stopwatch = Stopwatch()
     rows = datasets.Dataset.from_list(job["rows"])
     trainer = trainer_class(model=model, args=settings, train_dataset=rows, callbacks=[stopwatch])
     trainer.train()
     stopwatch.clock[0] -= getattr(trainer, "reference_seconds", 0)
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
-    result: dict[str, Any] = {
+    result = {
         "losses": [step["loss"] for step in steps],
         "grad_norms": [step["grad_norm"] for step in steps],
+        "clock": stopwatch.clock,
+        "cuda_peak": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
     }
-    result |= {"clock": stopwatch.clock, "cuda_peak": torch.cuda.max_memory_allocated() if cuda else 0}
     job_file.with_suffix(".result").write_text(json.dumps(result))
 
 

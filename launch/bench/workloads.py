@@ -15,13 +15,13 @@ def _texts(source: Dataset, length: int) -> Iterator[str]:
     tokenizer = source.encoder.tokenizer
     special = set(tokenizer.added.values())
     replies = (row.tokens[row.trained].tolist() for row in itertools.cycle(source.train))
-    tokens = (token for reply in replies for token in reply if token not in special)
+    tokens = (token for token in itertools.chain.from_iterable(replies) if token not in special)
     while True:
         yield tokenizer.decode(list(itertools.islice(tokens, length)))
 
 
 def long_rows(source: Dataset, count: int, length: int = 2048) -> list[Row]:
-    """Over the length, so that --data.max-length cuts each to exactly that."""
+    """5% over the length, so that --data.max-length cuts each to exactly that."""
     return [{"text": text} for text in itertools.islice(_texts(source, length * 21 // 20), count)]
 
 
@@ -40,10 +40,12 @@ def short_rows(source: Dataset, count: int) -> list[Row]:
 
 def pairs(source: Dataset, count: int) -> list[Row]:
     """Each row's own text up to its response, with that chosen and the next row's rejected."""
-    rows, decode = list(itertools.islice(source.train, count)), source.encoder.tokenizer.decode
+    rows = list(itertools.islice(source.train, count))
+    decode = source.encoder.tokenizer.decode
     prompts = [decode(row.tokens[: row.trained.argmax()].tolist()) for row in rows]
     replies = [decode(row.tokens[row.trained].tolist()) for row in rows]
-    texts = zip(prompts, replies, replies[1:] + replies[:1], strict=True)
+    next_replies = replies[1:] + replies[:1]
+    texts = zip(prompts, replies, next_replies, strict=True)
     return [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in texts]
 
 
