@@ -162,6 +162,8 @@ def _check_is_empty_section(key: str, typed: Any, known: Iterable[str]) -> None:
     inner = [name for name in [*known, "variables.NAME"] if name.startswith(f"{key}.")]
     if not inner:
         raise InputError(f"Unknown setting {key}.{_hint(key, [*known, 'variables'])}")
+    if isinstance(typed, str) and ":\xa0" in typed:  # YAML has taken the section's one line for text
+        raise InputError(f"{key} has a no-break space after a colon, as text from a web page does. Type a plain one.")
     if typed is not None:
         raise InputError(f"{key} is a section, not a setting. Give a setting in it, such as {inner[0]}.")
 

@@ -124,6 +124,7 @@ def test_the_environment_is_read_but_never_saved(encoding, monkeypatch, capsys):
         ("--model gpt2", None, r"Did you mean --model.name\?"),
         ("", "version: 1.0.0", "loratrain pipeline"),
         ("", "lora: {r: 1.5}", "lora.r must be a whole number"),
+        ("", "lora:\n  r:\xa08", "lora has a no-break space"),
         ("", "lora: 8", "lora is a section"),
         ("", "seed: 1\nseed: 2", "seed is given twice"),
         ("", "seed: 1\n\tx: [", "c.yaml, line 2: not valid YAML"),
