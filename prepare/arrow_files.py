@@ -21,11 +21,13 @@ BATCH_ROWS = 8
 def read(file: IO[bytes], part: tuple[int, int], name: object) -> Iterator[Entry]:
     file.seek(0)
     head = file.read(8)
+    rows_before = 0
     if head.startswith(b"PAR1"):
         schema, batches, rows_before = _open_parquet(file, part)
+    elif head.startswith(b"ARROW1"):
+        schema, batches = _open_arrow_file(file)
     else:
-        schema, batches = _open_arrow_file(file) if head.startswith(b"ARROW1") else _open_arrow_stream(file, name)
-        rows_before = 0
+        schema, batches = _open_arrow_stream(file, name)
 
     twice = [column for column, count in Counter(schema.names).items() if count > 1]
     if twice:

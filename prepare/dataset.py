@@ -148,13 +148,12 @@ def _closing_lines(config: Config, splits: dict[str, Rows], tally: Tally, encode
             "warning: some rows are plain text and others are not. To refuse the odd ones, give --data.format."
         )
     unit = "blocks" if config.objective.joins_rows else "rows"
+    train, val, test = (splits[name] for name in ("train", "val", "test"))
     if config.data.stream:
         using = f"Streaming all other {unit}"
     else:
-        using = f"Using {len(splits['train']):,} {unit} ({splits['train'].lengths().sum():,} tokens)"
-    lines.append(
-        f"{using} for training, {len(splits['val']):,} for validation and {len(splits['test']):,} for the test."
-    )
+        using = f"Using {len(train):,} {unit} ({train.lengths().sum():,} tokens)"
+    lines.append(f"{using} for training, {len(val):,} for validation and {len(test):,} for the test.")
     all_weights_train = not config.lora.r and not config.model.adapter
     return lines + [f"warning: {warning}" for warning in encoder.warnings(all_weights_train)]
 

@@ -43,7 +43,7 @@ def test_real_templates_give_transformers_ids_and_train_each_reply_with_its_end(
         return
     dataset = load([row], "--data.chat-template", template)
     assert dataset.train[0].tokens.tolist() == their_ids(tiny_tokenizer(), row, template)
-    last = "<think>\n\n</think>\n\n" * (name == "qwen3") + "no\nnever"
+    last = "<think>\n\n</think>\n\nno\nnever" if name == "qwen3" else "no\nnever"
     assert [text.lstrip(" ") for text in trained_texts(dataset)] == ["yes é" + TURN_ENDS[name], last + TURN_ENDS[name]]
     stops = tiny_tokenizer().convert_tokens_to_ids(["</s>", TURN_ENDS[name]])
     assert dataset.encoder.stop_tokens() == {*stops, 3}  # the last is from the model's generation_config.json

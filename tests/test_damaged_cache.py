@@ -11,6 +11,7 @@ import pytest
 from loratrain import InputError
 from loratrain.prepare import storage
 from loratrain.prepare.cache import open_prepared
+from loratrain.prepare.shards import Shards
 
 from helpers import ROOT, curve, jsonl, prepared, texts, train_here, uneven_chats, write_rows
 from objectives import labelled, pairs
@@ -93,6 +94,18 @@ def test_a_large_file_is_read_again_only_after_a_write(monkeypatch):
     overwrite(Path("cache/a/large"), 2**23, bytes(256))
     start()
     assert b"\0" not in Path("cache/a/large").read_bytes()
+
+
+def test_a_warm_cache_is_opened_once(load, monkeypatch):
+    def counted(folder, mapped=Shards.mapped):
+        opened.append(folder)
+        return mapped(folder)
+
+    opened = []
+    load(uneven_chats(4), *CACHE)
+    monkeypatch.setattr(Shards, "mapped", counted)
+    load(uneven_chats(4), *CACHE)
+    assert len(opened) == 1
 
 
 def test_a_damaged_download_is_fetched_again(llama):
