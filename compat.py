@@ -10,6 +10,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import inspect
 import operator
 import pkgutil
 import sys
@@ -21,96 +22,188 @@ from typing import Any
 #   module         which takes the old one's place, or has the name unchanged
 #   module:name    under another name
 #   .path          an attribute of the same object
+# `module:Class()` leads to an __init__ for the calls that today's does not take.
 FORWARDED = {
-    "plugins.wandb": "plugins.trackers.wandb",
-    "plugins.tensorboard": "plugins.trackers.tensorboard",
-    "plugins.mlflow": "plugins.trackers.mlflow",
-    "plugins.comet": "plugins.trackers.comet",
-    "plugins._tracker": "plugins.trackers._tracker",
-    "plugins._per_rank": "plugins.trackers._per_rank",
-    "plugins.folder_store": "plugins.stores.folder_store",
-    "plugins.s3": "plugins.stores.s3",
-    "plugins.drive": "plugins.stores.drive",
-    "plugins.hub": "plugins.stores.hub",
-    "plugins.wandb_store": "plugins.stores.wandb_store",
-    "plugins._store": "plugins.stores._store",
-    "plugins._shelf": "plugins.stores._shelf",
-    "plugins._uploads": "plugins.stores._uploads",
-    "plugins._fetch": "plugins.stores._fetch",
-    "plugins.email": "plugins.notify.email",
-    "plugins.slack": "plugins.notify.slack",
-    "plugins.discord": "plugins.notify.discord",
-    "plugins.webhook": "plugins.notify.webhook",
-    "plugins._notifier": "plugins.notify._notifier",
-    "plugins.keep_best": "plugins.ranking.keep_best",
-    "plugins.export_best": "plugins.ranking.export_best",
-    "plugins.early_stop": "plugins.ranking.early_stop",
-    "plugins._ranked": "plugins.ranking._ranked",
-    "plugins._exchange": "plugins.diloco._exchange",
-    "plugins._fragments": "plugins.diloco._fragments",
-    "plugins._roster": "plugins.diloco._roster",
-    "plugins._page": "plugins.report._page",
     "plugins._chart": "plugins.report._chart",
+    "plugins._exchange": "plugins.diloco._exchange",
+    "plugins._fetch": "plugins.stores._fetch",
     "plugins._foreign": "plugins.transformers._foreign",
+    "plugins._fragments": "plugins.diloco._fragments",
+    "plugins._notifier": "plugins.notify._notifier",
+    "plugins._page": "plugins.report._page",
+    "plugins._per_rank": "plugins.trackers._per_rank",
+    "plugins._ranked": "plugins.ranking._ranked",
+    "plugins._roster": "plugins.diloco._roster",
+    "plugins._shelf": "plugins.stores._shelf",
+    "plugins._store": "plugins.stores._store",
+    "plugins._tracker": "plugins.trackers._tracker",
+    "plugins._uploads": "plugins.stores._uploads",
+    "plugins.comet": "plugins.trackers.comet",
+    "plugins.discord": "plugins.notify.discord",
+    "plugins.drive": "plugins.stores.drive",
+    "plugins.early_stop": "plugins.ranking.early_stop",
+    "plugins.email": "plugins.notify.email",
+    "plugins.export_best": "plugins.ranking.export_best",
+    "plugins.folder_store": "plugins.stores.folder_store",
+    "plugins.hub": "plugins.stores.hub",
+    "plugins.keep_best": "plugins.ranking.keep_best",
+    "plugins.mlflow": "plugins.trackers.mlflow",
+    "plugins.s3": "plugins.stores.s3",
+    "plugins.slack": "plugins.notify.slack",
+    "plugins.tensorboard": "plugins.trackers.tensorboard",
+    "plugins.wandb": "plugins.trackers.wandb",
+    "plugins.wandb_store": "plugins.stores.wandb_store",
+    "plugins.webhook": "plugins.notify.webhook",
     "prepare.flags": "config",
-    "config:parse": "arguments",
-    "config:read_early": "arguments",
-    "config:USUAL_FLAGS": "arguments",
-    "config:DATA_SOURCES": "arguments",
-    "config:DEFAULT_PLUGINS": "arguments",
-    "config:Extended": "arguments",
-    "config:URL": "redaction",
-    "config:URL_SECRET": "redaction",
-    "config:without_url_secrets": "redaction",
-    "config:NOT_FOR_DEEPSPEED": "train",
-    "config:Deepspeed.settings": "released.loop:deepspeed_settings",
-    "plugins:blame": "prepare.functions",
-    "plugins:import_file": "prepare.functions",
-    "plugins:load": "plugins._finding",
-    "plugins:Run.beats": ".passes_done",
-    "lora:MOMENTS": "optim",
-    "lora:adamw": "optim",
-    "lora:full_moments": "optim",
-    "lora:AdamW8bit": "optim",
-    "lora:local": "optim",
-    "lora:settle": "lora:materialise",
-    "model:sample": "sampling",
-    "model:decode": "sampling",
-    "model:generate": "sampling",
-    "pretrained:Network.turned": ".swap_layout",
-    "launch.plugins:BUILT_IN": "plugins._finding:FOLDER",
-    "checkpoint:find": "checkpoint.finding",
-    "checkpoint:named": "checkpoint.finding",
-    "checkpoint:newest": "checkpoint.finding",
     "checkpoint:COMPLETE": "checkpoint.folder",
+    "checkpoint:Checkpoint": "checkpoint.format",
+    "checkpoint:Damaged": "checkpoint.format",
+    "checkpoint:FINGERPRINTS": "checkpoint.identity",
+    "checkpoint:FORMAT_VERSION": "checkpoint.format",
+    "checkpoint:PIECE_BYTES": "checkpoint.saving",
+    "checkpoint:Progress": "checkpoint.format",
     "checkpoint:RESULTS": "checkpoint.folder",
     "checkpoint:RUN_FILES": "checkpoint.folder",
     "checkpoint:RunFolder": "checkpoint.folder",
-    "checkpoint:naming_a_full_disk": "checkpoint.folder",
-    "checkpoint:result_of": "released.loop",
-    "checkpoint:FORMAT_VERSION": "checkpoint.format",
-    "checkpoint:Checkpoint": "checkpoint.format",
-    "checkpoint:Damaged": "checkpoint.format",
-    "checkpoint:Progress": "checkpoint.format",
+    "checkpoint:Saver": "checkpoint.saving",
     "checkpoint:State": "checkpoint.format",
     "checkpoint:Trainable": "checkpoint.format",
+    "checkpoint:as_json": "prepare.storage",
+    "checkpoint:checksums": "checkpoint.identity",
+    "checkpoint:find": "checkpoint.finding",
+    "checkpoint:fingerprints": "checkpoint.identity",
+    "checkpoint:flush": "prepare.storage",
     "checkpoint:from_rank": "backends.ranks",
     "checkpoint:listed": "checkpoint.format",
+    "checkpoint:named": "checkpoint.finding",
+    "checkpoint:naming_a_full_disk": "checkpoint.folder",
+    "checkpoint:newest": "checkpoint.finding",
     "checkpoint:path_of": "checkpoint.format",
     "checkpoint:read_state": "checkpoint.format",
-    "checkpoint:FINGERPRINTS": "checkpoint.identity",
-    "checkpoint:checksums": "checkpoint.identity",
-    "checkpoint:fingerprints": "checkpoint.identity",
-    "checkpoint:PIECE_BYTES": "checkpoint.saving",
-    "checkpoint:Saver": "checkpoint.saving",
-    "checkpoint:as_json": "prepare.storage",
-    "checkpoint:flush": "prepare.storage",
     "checkpoint:remove": "prepare.storage",
+    "checkpoint:result_of": "released.loop",
     "checkpoint:sha256": "prepare.storage",
     "checkpoint:whole_file": "prepare.storage",
     "checkpoint:whole_folder": "prepare.storage",
     "checkpoint:write_json": "prepare.storage",
     "checkpoint:write_text": "prepare.storage",
+    "config:DATA_SOURCES": "arguments",
+    "config:DEFAULT_PLUGINS": "arguments",
+    "config:Deepspeed.settings": "released.loop:deepspeed_settings",
+    "config:Extended": "arguments",
+    "config:NOT_FOR_DEEPSPEED": "train",
+    "config:URL": "redaction",
+    "config:URL_SECRET": "redaction",
+    "config:USUAL_FLAGS": "help",
+    "config:parse": "arguments",
+    "config:read_early": "arguments",
+    "config:without_url_secrets": "redaction",
+    "data:Loader.of": "released.model:loader_of",
+    "data:Loader.remaining": "released.model:loader_remaining",
+    "launch.plugins:BUILT_IN": "plugins._finding:FOLDER",
+    "launch.sweep.trials:COLUMNS": "launch.sweep.ranking",
+    "launch.sweep.trials:IN_REPORT": "launch.sweep.ranking",
+    "launch.sweep.trials:MARGIN": "launch.sweep.ranking",
+    "launch.sweep.trials:PANEL": "launch.sweep.ranking",
+    "launch.sweep.trials:plot": "launch.sweep.ranking",
+    "launch.sweep.trials:summarise": "launch.sweep.ranking",
+    "layers.norms:Norm()": "released.model:norm_of_shape",
+    "lora:AdamW8bit": "optim",
+    "lora:MOMENTS": "optim",
+    "lora:adamw": "optim",
+    "lora:dequantise": "fused.quantised",
+    "lora:full_moments": "optim",
+    "lora:linear": "fused.products",
+    "lora:local": "optim",
+    "lora:quantise": "fused.quantised",
+    "lora:settle": "lora:materialise",
+    "model:Architecture()": "released.model:flat_architecture",
+    "model:Architecture.biased": "released.model:Flat.biased",
+    "model:Architecture.head_size": "released.model:Flat.head_size",
+    "model:Architecture.heads": "released.model:Flat.heads",
+    "model:Architecture.joined": "released.model:Flat.joined",
+    "model:Architecture.kv_heads": "released.model:Flat.kv_heads",
+    "model:Architecture.linears": "released.model:Flat.linears",
+    "model:Architecture.long_rope": "released.model:Flat.long_rope",
+    "model:Architecture.mlp": "released.model:Flat.mlp",
+    "model:Architecture.mlp_width": "released.model:Flat.mlp_width",
+    "model:Architecture.norm": "released.model:Flat.norm",
+    "model:Architecture.norm_eps": "released.model:Flat.norm_eps",
+    "model:Architecture.output_norms": "released.model:Flat.output_norms",
+    "model:Architecture.qk_norm": "released.model:Flat.qk_norm",
+    "model:Architecture.rope": "released.model:Flat.rope",
+    "model:Architecture.score_gain": "released.model:Flat.score_gain",
+    "model:Architecture.transposed": "released.model:Flat.transposed",
+    "model:Architecture.window_rope": "released.model:Flat.window_rope",
+    "model:Architecture.windows": "released.model:Flat.windows",
+    "model:Attend": "fused.attention",
+    "model:Block()": "released.model:block_of_shape",
+    "model:Block.__init_subclass__": "released.model:ReleasedBlock.__init_subclass__",
+    "model:Block.activation": ".mlp.activation",
+    "model:Block.after_attention": "released.model:ReleasedBlock.after_attention",
+    "model:Block.attention_out": "released.model:ReleasedBlock.attention_out",
+    "model:Block.attention_out_norm": ".attention.out_norm",
+    "model:Block.before_attention": "released.model:ReleasedBlock.before_attention",
+    "model:Block.compute": "released.model:ReleasedBlock.compute",
+    "model:Block.down": "released.model:ReleasedBlock.down",
+    "model:Block.halves": "released.model:ReleasedBlock.halves",
+    "model:Block.k_norm": ".attention.k_norm",
+    "model:Block.mlp_out_norm": ".mlp.out_norm",
+    "model:Block.project": "released.model:ReleasedBlock.project",
+    "model:Block.q_norm": ".attention.q_norm",
+    "model:Block.qkv": "released.model:ReleasedBlock.qkv",
+    "model:Block.rotate": ".attention.rotate",
+    "model:Block.shape": "released.model:ReleasedBlock.shape",
+    "model:Block.turned": "released.model:ReleasedBlock.turned",
+    "model:Block.up": "released.model:ReleasedBlock.up",
+    "model:Decoder.angles": "released.model:ReleasedDecoder.angles",
+    "model:Decoder.attention": ".attention_kernel",
+    "model:Decoder.long_rope": "released.model:ReleasedDecoder.long_rope",
+    "model:Decoder.rope": "released.model:ReleasedDecoder.rope",
+    "model:Decoder.window_rope": "released.model:ReleasedDecoder.window_rope",
+    "model:HALVES": "released.model",
+    "model:Rope": "layers.rope",
+    "model:choose_attention": "released.model",
+    "model:decode": "sampling",
+    "model:eager_attention": "fused.attention",
+    "model:flash_attention": "fused.flash:FlashAttention",
+    "model:generate": "sampling",
+    "model:sample": "sampling",
+    "model:sdpa_attention": "fused.attention",
+    "plugins:Run.beats": ".passes_done",
+    "plugins:blame": "prepare.functions",
+    "plugins:import_file": "prepare.functions",
+    "plugins:load": "plugins._finding",
+    "plugins.memory:Estimate": "plugins.memory._footprint",
+    "plugins.memory._footprint:Estimate.kept": "released.model:estimate_kept",
+    "plugins.memory._footprint:Estimate.layers": "released.model:estimate_layers",
+    "plugins.memory._footprint:Estimate.working": "released.model:estimate_working",
+    "prepare.arguments:ADDING": "command_line",
+    "prepare.arguments:FLAG_BY_SUFFIX": "command_line",
+    "prepare.arguments:key_of": "command_line",
+    "prepare.arguments:negated": "command_line",
+    "prepare.arguments:read_settings": "command_line",
+    "prepare.arguments:split_arguments": "released.commands",
+    "prepare.chat:MARKER": "prepare.turn_ends",
+    "prepare.chat:OTHER_TEMPLATE": "prepare.chat_checks",
+    "prepare.tables:DELIMITERS": "prepare.table_form",
+    "prepare.tables:MAX_TITLE_RECORDS": "prepare.table_form",
+    "prepare.tables:ONE_COLUMN": "prepare.table_form",
+    "prepare.tables:SAMPLE_RECORDS": "prepare.table_form",
+    "prepare.tables:find_form": "prepare.table_form",
+    "pretrained:DERIVED": "pretrained.weights",
+    "pretrained:FAMILIES": "released.model",
+    "pretrained:GEMMA_NAMES": "released.model",
+    "pretrained:GPT2_NAMES": "released.model",
+    "pretrained:HARMLESS": "pretrained.adapters",
+    "pretrained:LLAMA_NAMES": "released.model",
+    "pretrained:PEFT_ENDINGS": "pretrained.names",
+    "pretrained:PHI_NAMES": "released.model",
+    "pretrained:Settings": "families",
+    "pretrained:UNDERSTOOD": "pretrained.adapters",
+    "pretrained:assemble": "plugins._loading",
+    "pretrained.network:Network.make_ready": "released.model:make_ready",
+    "pretrained.network:Network.turned": "pretrained.network:Network.swap_layout",
 }
 
 
@@ -122,10 +215,14 @@ class _Attribute:
     """A class's attribute, method or property that is defined in another module now."""
 
     def __init__(self, target: str, name: str) -> None:
-        self.target, self.name = target, name
+        self.target = target
+        self.name = name
+
+    def resolve(self) -> Any:
+        return _resolve(self.target, self.name)
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        found = _resolve(self.target, self.name)
+        found = self.resolve()
         return found.__get__(instance, owner) if hasattr(found, "__get__") else found
 
 
@@ -145,15 +242,18 @@ def _forward_attributes(kind: Any, targets: dict[str, str]) -> None:
 
     def assign(instance: Any, name: str, value: Any) -> None:
         """A torch module would file a layer under the old name, where nothing reads it."""
-        forwarded = getattr(type(instance), name) if name in targets else None
+        forwarded = inspect.getattr_static(type(instance), name) if name in targets else None
+        if isinstance(forwarded, _Attribute):
+            forwarded = forwarded.resolve()
         if isinstance(forwarded, property):
             forwarded.__set__(instance, value)
         else:
             plain_setattr(instance, name, value)
 
     kind.__setattr__ = assign
-    if dataclasses.is_dataclass(kind):
-        _rename_keywords(kind, {name: target[1:] for name, target in targets.items() if target.startswith(".")})
+    new_fields = {name: target[1:] for name, target in targets.items() if target.startswith(".")}
+    if new_fields and dataclasses.is_dataclass(kind):
+        _rename_keywords(kind, new_fields)
 
 
 def _rename_keywords(kind: Any, new_names: dict[str, str]) -> None:
@@ -166,8 +266,31 @@ def _rename_keywords(kind: Any, new_names: dict[str, str]) -> None:
     kind.__init__ = initialise
 
 
+def _forward_constructor(kind: Any, target: str) -> None:
+    plain_init = kind.__init__
+
+    def takes(function: Any, arguments: Any, keywords: Any) -> bool:
+        try:
+            inspect.signature(function).bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+    @functools.wraps(plain_init)
+    def initialise(*arguments: Any, **keywords: Any) -> None:
+        try:
+            plain_init(*arguments, **keywords)
+        except TypeError:
+            released_init = _resolve(target, "")
+            if takes(plain_init, arguments, keywords) or not takes(released_init, arguments, keywords):
+                raise
+            released_init(*arguments, **keywords)
+
+    kind.__init__ = initialise
+
+
 def _forward_names(module: ModuleType, targets: dict[str, str]) -> None:
-    names = {name: target for name, target in targets.items() if "." not in name}
+    names = {name: target for name, target in targets.items() if name.isidentifier()}
 
     def look_up(name: str) -> Any:
         if name == "__all__":  # for `import *`
@@ -179,8 +302,11 @@ def _forward_names(module: ModuleType, targets: dict[str, str]) -> None:
     vars(module)["__getattr__"] = look_up
     by_class: dict[str, dict[str, str]] = {}
     for path in targets.keys() - names.keys():
-        kind, attribute = path.split(".")
-        by_class.setdefault(kind, {})[attribute] = targets[path]
+        if path.endswith("()"):
+            _forward_constructor(getattr(module, path.removesuffix("()")), targets[path])
+        else:
+            kind, attribute = path.split(".")
+            by_class.setdefault(kind, {})[attribute] = targets[path]
     for kind, attributes in by_class.items():
         _forward_attributes(getattr(module, kind), attributes)
 
@@ -219,3 +345,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+
+
+def released_weight_names(model: Any) -> list[tuple[str, Any]]:
+    """For a setting that picks weights by name: those in the blocks, as earlier releases called them."""
+    return list(_resolve("released.model", "weight_names")(model))

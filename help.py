@@ -84,7 +84,12 @@ SHOWN: dict[str, dict[str, str]] = {
         "data.skip_bad_rows": "Give a row that can't be used no prediction, rather than stop.",
         **COMPUTE,
     },
-    "merge": {"output_dir": "A new or empty folder. Default: model/ in the run folder.", "export.dtype": "", **MODEL},
+    "merge": {
+        "output_dir": "A new or empty folder. Default: model/ in the run folder.",
+        "export.dtype": "",
+        "export.formats": "",
+        **MODEL,
+    },
     "diloco": TRAINING | {"output_dir": "Gets a run folder for each replica.", "backend": ""},
     "pipeline": TRAINING,
 }

@@ -1,10 +1,11 @@
-"""Chooses how this machine computes a run: its precision, how the base is stored, and which kernels it trusts."""
+"""Chooses how this machine computes a model: its attention, and the Triton kernels that it can be trusted with."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
-import inspect
 import os
-import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +13,30 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from loratrain import InputError, printable
-from loratrain.backends.ranks import true_on_all_ranks
-from loratrain.config import Config
+from loratrain import InputError
+from loratrain.config import Speed
 from loratrain.fused import checks
 from loratrain.fused.launching import UsesKernels
-from loratrain.lora import Linear
-from loratrain.model import Architecture, Decoder, choose_attention
-from loratrain.plugins import Plugin, Run
 from loratrain.prepare import storage
 
-PACKAGE = Path(__file__).resolve().parent
 DEVICES_FOR_TRITON = ("cuda",)  # elsewhere it has only its interpreter, which is for tests
+FLASH = "flash"  # layers ask for it as for a kernel, but it is PyTorch's, and has a flag of its own
 
 
-def has_only_built_ins(config: Config) -> bool:
-    """Whether the task and all plugins are ours. Other code may count on fp32 weights, or write to them unseen."""
-    additions = [config.objective, *config.sections(Plugin).values()]
-    return all(Path(inspect.getfile(type(addition))).resolve().is_relative_to(PACKAGE) for addition in additions)
+def wanted_kernels(model: nn.Module) -> dict[str, list[dict[str, Any]]]:
+    """The kernels that the model's layers have a use for, each with the distinct sizes at which it would run."""
+    wanted: dict[str, list[dict[str, Any]]] = {name: [] for name in checks.CHECKS}
+    for module in model.modules():
+        if isinstance(module, UsesKernels):
+            for name, sizes in module.kernels_wanted().items():
+                if sizes not in wanted[name]:
+                    wanted[name].append(sizes)
+    return {name: cases for name, cases in wanted.items() if cases}
 
 
-# --- Precision -------------------------------------------------------------------------------------
-
-
-def base_dtype(run: Run, model: nn.Module) -> torch.dtype:
-    """What the frozen weights are kept in. On a CPU, those of a half-precision file stay so under fp32, and each is
-    widened for its product: the same numbers in half the memory."""
-    config = run.config
-    if run.device.type != "cpu" or run.dtype != torch.float32 or not config.speed.fused:
-        return run.dtype
-    if config.objective.growth[1]:  # a task that samples would widen them all for every token
-        return run.dtype
-    if not has_only_built_ins(config) or not isinstance(model, Decoder) or not model.is_built_in():
-        return run.dtype
-    stored = {weight.dtype for weight in model.parameters() if weight.is_floating_point() and not weight.requires_grad}
-    return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}) else run.dtype
-
-
-# --- Kernels ---------------------------------------------------------------------------------------
-
-
-def useful_kernels(model: Any) -> list[str]:
-    """The Triton kernels that this model has a use for."""
-    names = {name for module in model.modules() if isinstance(module, UsesKernels) for name in module.kernels_wanted()}
-    return [name for name in checks.CHECKS if name in names]
+def useful_kernels(model: nn.Module) -> list[str]:
+    """The names of the Triton kernels among those."""
+    return [name for name in wanted_kernels(model) if name != FLASH]
 
 
 def use_kernels(model: nn.Module, names: frozenset[str]) -> None:
@@ -64,69 +45,113 @@ def use_kernels(model: nn.Module, names: frozenset[str]) -> None:
             module.use_kernels(names)
 
 
-def choose_kernels(run: Run, model: Any) -> frozenset[str]:
-    """The Triton kernels to use. Each has agreed with its reference on every rank's device."""
-    wanted, on_card = run.config.speed.kernels, run.device.type in DEVICES_FOR_TRITON
-    if wanted == "torch" or not run.config.speed.fused or (wanted == "auto" and not on_card):
-        return frozenset()
-    if not on_card and os.environ.get("TRITON_INTERPRET") != "1":
-        raise InputError("--speed.kernels triton needs a CUDA device, or TRITON_INTERPRET=1 on a CPU. Use auto.")
-    names = useful_kernels(model)
-    failures = failed_checks(run, model, names)
-    for name, reason in failures.items():
-        if wanted == "triton":
-            raise InputError(f"The {name} kernel failed its check: {reason}. Use --speed.kernels auto or torch.")
-        _notice(run, f"the {name} kernel failed its check: {reason}. Its torch path takes its place.")
-    return frozenset(names) - failures.keys()
+def narrow_base_dtype(model: nn.Module) -> torch.dtype | None:
+    """The half precision in which all frozen weights are stored, if every layer can widen its own for a product."""
+    stored = set()
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.is_floating_point() and not weight.requires_grad:
+                if not getattr(module, "casts_weights", False):
+                    return None
+                stored.add(weight.dtype)
+    return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}) else None
 
 
-def proven_attention(run: Run, model: Any) -> str:
-    """Flash attention, too, has to agree with the plain formula on this card."""
-    kind = choose_attention(run)
-    if not isinstance(model, Decoder):  # a plugin's own model has not heard of tiled
-        return "sdpa" if kind == "tiled" else kind
-    if not true_on_all_ranks(kind == "flash", run.world_size):
-        return "sdpa" if kind == "flash" else kind
-    reason = failed_checks(run, model, ["flash"]).get("flash")
-    if not reason:
-        return kind
-    if run.config.speed.attention == "flash":
-        raise InputError(f"Flash attention failed its check: {reason}. Use --speed.attention auto or sdpa.")
-    _notice(run, f"flash attention failed its check: {reason}. sdpa takes its place.")
-    return "sdpa"
+def choose_attention(
+    speed: Speed, device: torch.device, dtype: torch.dtype, head_sizes: list[int], deterministic: bool
+) -> str:
+    """What --speed.attention comes to, before any check."""
+    card_has_flash = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    heads_suit_flash = all(size % 8 == 0 and size <= 256 for size in head_sizes)
+    has_flash = card_has_flash and dtype != torch.float32 and heads_suit_flash
+    if speed.attention == "flash" and not has_flash:
+        raise InputError("--speed.attention flash needs bf16 or fp16 on an Ampere or newer card. Use auto.")
+    if speed.attention == "tiled" and device.type != "cpu":
+        raise InputError("--speed.attention tiled is for a CPU. Use auto.")
+    if speed.attention != "auto":
+        return speed.attention
+    if device.type == "cpu" and speed.fused:
+        return "tiled"
+    return "flash" if has_flash and not deterministic else "sdpa"
 
 
-def _notice(run: Run, text: str) -> None:
-    if run.trains:
-        run.log(f"notice: {printable(text)}")
-    elif run.rank == 0:  # the other commands' output is data
-        print(f"notice: {printable(text)}", file=sys.stderr)
+@dataclass
+class Tuner:
+    """Trusts a kernel once it has agreed with its reference on every rank's device. All ranks must call it."""
 
+    model: nn.Module
+    speed: Speed
+    device: torch.device
+    dtype: torch.dtype
+    world_size: int
+    cache: Path  # where passed checks are remembered
+    notice: Callable[[str], None]
 
-def failed_checks(run: Run, model: Any, names: list[str]) -> dict[str, str]:
-    """Why each failed, on any rank. A pass is remembered; a failure is tried again, since its cause may be mended."""
-    shapes, failures = _shapes(run, model), {}
-    folder = storage.cache_root(run.config.data) / "kernels"
-    setup = _setup(run.device)
-    for name in names:
-        passed = folder / storage.key(name, setup, {**vars(shapes), "device": None})
-        try:
-            if not os.path.exists(passed):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
-                checks.check(name, shapes)
-            elif name != "flash":
+    def attention(self, deterministic: bool) -> str:
+        head_sizes = [sizes["head_size"] for sizes in wanted_kernels(self.model).get(FLASH, [])]
+        kind = choose_attention(self.speed, self.device, self.dtype, head_sizes, deterministic)
+        if not head_sizes:  # a network with attention of its own
+            return "sdpa" if kind == "tiled" else kind
+        if set(self._from_all_ranks(kind)) != {"flash"}:  # their cards may differ
+            return "sdpa" if kind == "flash" else kind
+        reason = self._failures([FLASH]).get(FLASH)
+        if not reason:
+            return "flash"
+        if self.speed.attention == "flash":
+            raise InputError(f"Flash attention failed its check: {reason}. Use --speed.attention auto or sdpa.")
+        self.notice(f"flash attention failed its check: {reason}. sdpa takes its place.")
+        return "sdpa"
+
+    def kernels(self) -> frozenset[str]:
+        wanted = self.speed.kernels
+        on_card = self.device.type in DEVICES_FOR_TRITON
+        if wanted == "torch" or not self.speed.fused or (wanted == "auto" and not on_card):
+            return frozenset()
+        if not on_card and os.environ.get("TRITON_INTERPRET") != "1":
+            raise InputError("--speed.kernels triton needs a CUDA device, or TRITON_INTERPRET=1 on a CPU. Use auto.")
+        names = useful_kernels(self.model)
+        failures = self._failures(names)
+        for name, reason in failures.items():
+            if wanted == "triton":
+                raise InputError(f"The {name} kernel failed its check: {reason}. Use --speed.kernels auto or torch.")
+            self.notice(f"the {name} kernel failed its check: {reason}. Its torch path takes its place.")
+        return frozenset(names) - failures.keys()
+
+    def _failures(self, names: list[str]) -> dict[str, str]:
+        """Why each kernel that failed on any rank did so."""
+        wanted = wanted_kernels(self.model)
+        setup = _setup(self.device)
+        own = {}
+        for name in names:
+            try:
+                for sizes in wanted[name]:
+                    self._check(name, checks.Shapes(self.device, self.dtype, **sizes), setup)
+            except Exception as error:  # whatever Triton, its C compiler or the driver may raise
+                own[name] = _last_line(error)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # before the memory plan asks what is free
+        failures: dict[str, str] = {}
+        for found in self._from_all_ranks(own):
+            failures |= found
+        return failures
+
+    def _check(self, name: str, shapes: checks.Shapes, setup: list[Any]) -> None:
+        """A pass is remembered. A failure is tried again, since its cause may have been mended."""
+        passed = self.cache / "kernels" / storage.key(name, setup, dataclasses.asdict(shapes) | {"device": None})
+        if os.path.exists(passed):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
+            if name != FLASH:
                 checks.launch_something(shapes)
-        except Exception as error:  # whatever Triton, its C compiler or the driver may raise
-            failures[name] = _last_line(error)
-            continue
+            return
+        checks.check(name, shapes)
         with contextlib.suppress(OSError):  # with a read-only cache, the next start checks again
-            folder.mkdir(parents=True, exist_ok=True)
+            passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()
-    if run.device.type == "cuda":
-        torch.cuda.empty_cache()  # before the memory plan asks what is free
-    by_rank = [failures] * run.world_size
-    if run.world_size > 1:
-        dist.all_gather_object(by_rank, failures)
-    return {name: reason for found in by_rank for name, reason in found.items()}
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
 
 def _last_line(error: Exception) -> str:
@@ -138,7 +163,7 @@ def _last_line(error: Exception) -> str:
 
 def _setup(device: torch.device) -> list[Any]:
     """All that a kernel's verdict depends on, but for the shapes."""
-    sources = [storage.sha256(path) for path in sorted(PACKAGE.glob("fused/*.py"))]
+    sources = [storage.sha256(path) for path in sorted(Path(checks.__file__).parent.glob("*.py"))]
     versions = [torch.__version__, torch.version.cuda, os.environ.get("TRITON_INTERPRET")]
     for package in ("triton", "bitsandbytes"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -146,23 +171,3 @@ def _setup(device: torch.device) -> list[Any]:
     if device.type != "cuda":
         return [sources, versions]
     return [sources, versions, torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)]
-
-
-def _shapes(run: Run, model: Any) -> checks.Shapes:
-    shape: Architecture = model.shape
-    linears = [module for module in model.modules() if isinstance(module, Linear) and module.kernels_wanted()]
-    return checks.Shapes(
-        device=run.device,
-        dtype=run.dtype,
-        vocabulary=shape.vocabulary,
-        width=shape.width,
-        mlp_width=shape.mlp_width,
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_size=shape.head_size,
-        rotary_size=shape.rope.size if shape.rope else 0,
-        norm_sizes=(shape.width, shape.head_size) if shape.qk_norm else (shape.width,),
-        norm_eps=shape.norm_eps,
-        norm_plus_one=shape.norm == "rms_plus_one",
-        four_bits=tuple(sorted({(layer.quant, layer.is_doubly_quantised()) for layer in linears})),
-    )

@@ -17,23 +17,23 @@ if TYPE_CHECKING:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Pullback]:
-    opened = F.silu(gate)
+    activated = F.silu(gate)
 
     def pullback(grad: Tensor) -> tuple[Tensor, Tensor]:
-        grad_up = opened.mul_(grad)
+        grad_up = activated.mul_(grad)
         return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up
 
-    return opened * up, pullback
+    return activated * up, pullback
 
 
 def geglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Pullback]:
-    opened, through_gate = gelu(gate)
+    activated, through_gate = gelu(gate)
 
     def pullback(grad: Tensor) -> tuple[Tensor | None, Tensor]:
-        grad_up = opened.mul_(grad)
+        grad_up = activated.mul_(grad)
         return through_gate(grad.mul_(up))[0], grad_up
 
-    return opened * up, pullback
+    return activated * up, pullback
 
 
 def gelu(x: Tensor) -> tuple[Tensor, Pullback]:

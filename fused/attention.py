@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from loratrain.data import Documents
+from loratrain.batch import Documents
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loratrain import fused
-from loratrain.data import Documents
+from loratrain.batch import Documents
 from loratrain.fused import attention, flash, loss, quantised
 
 TOKENS = 37  # no multiple of any tile
@@ -23,19 +23,21 @@ class Disagreement(Exception):
 
 @dataclass(frozen=True)
 class Shapes:
+    """What a kernel is checked at. The layer that wants it gives the sizes that matter to it."""
+
     device: torch.device
     dtype: torch.dtype
-    vocabulary: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    rotary_size: int
-    norm_sizes: tuple[int, ...]
-    norm_eps: float
-    norm_plus_one: bool
-    four_bits: tuple[tuple[str, bool], ...]  # each kind that the base has, and whether it is doubly quantised
+    vocabulary: int = 0
+    width: int = 0
+    mlp_width: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    rotary_size: int = 0
+    norm_sizes: tuple[int, ...] = ()
+    norm_eps: float = 0.0
+    norm_plus_one: bool = False
+    four_bits: tuple[tuple[str, bool], ...] = ()  # the kind, and whether its scales are quantised too
 
     def random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
         """From a generator of their own, so that a check leaves the run's random numbers alone."""
@@ -124,7 +126,7 @@ def check_loss(shapes: Shapes) -> None:
 
 
 def check_dequantise(shapes: Shapes) -> None:
-    shape = min(shapes.mlp_width, 1024), shapes.width  # the kernel sees a flat tensor
+    shape = 100, 448  # the kernel sees a flat tensor, so any size serves that has several blocks of scales
     (weight,) = shapes.random(shape)
     for kind, double in shapes.four_bits:
         codes, scales = quantised.quantise(weight, kind, double, shapes.device)
@@ -150,7 +152,7 @@ def check_flash(shapes: Shapes) -> None:
 
 def launch_something(shapes: Shapes) -> None:
     """Raises if Triton can't work here at all, as where a verdict came from a machine that had a C compiler."""
-    fused.triton_swiglu.forward(*shapes.random((1, shapes.mlp_width), (1, shapes.mlp_width)))
+    fused.triton_swiglu.forward(*shapes.random((1, 64), (1, 64)))
 
 
 def check(name: str, shapes: Shapes) -> None:

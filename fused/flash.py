@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loratrain.data import Documents
+from loratrain.batch import Documents
 from loratrain.fused.attention import SharesKeys
 
 

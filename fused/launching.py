@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 
 TILE = 4096  # values that one program works on, unless a row is longer
+KernelSizes = dict[str, dict[str, Any]]  # by a name in checks.CHECKS, fields of checks.Shapes
 
 
 @dataclass
@@ -79,8 +80,8 @@ def intercepted(launcher: Callable[[Launch], None]) -> Iterator[None]:
 class UsesKernels:
     """A module that can hand some of its work to kernels."""
 
-    def kernels_wanted(self) -> set[str]:
-        """Those that it has a use for, by their names in checks.CHECKS."""
+    def kernels_wanted(self) -> KernelSizes:
+        """Those that it has a use for, and the sizes at which each has to be checked."""
         raise NotImplementedError
 
     def use_kernels(self, names: Collection[str]) -> None:

@@ -14,36 +14,36 @@ if TYPE_CHECKING:
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair (x[i], x[i + D/2]). x is [T, heads, D]; cos and sin are [T, 1, D/2]."""
+    """Rotates each pair (x[i], x[i + D/2]). x is [T, heads, D]; cos and sin are [T, 1, D/2]."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    turned: Tensor = _Rotate.apply(x, cos, sin)
-    return turned
+    rotated: Tensor = _Rotate.apply(x, cos, sin)
+    return rotated
 
 
 class _Rotate(torch.autograd.Function):
-    """Backward is the same turn the other way."""
+    """Backward is the same rotation the other way."""
 
     @staticmethod
-    def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    def rotation(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         half = x.shape[-1] // 2
-        turned = x * torch.cat([cos, cos], dim=-1)
-        turned[..., :half].addcmul_(x[..., half:], sin, value=-direction)
-        turned[..., half:].addcmul_(x[..., :half], sin, value=direction)
-        return turned
+        rotated = x * torch.cat([cos, cos], dim=-1)
+        rotated[..., :half].addcmul_(x[..., half:], sin, value=-direction)
+        rotated[..., half:].addcmul_(x[..., :half], sin, value=direction)
+        return rotated
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _Rotate.turn(x, cos, sin, 1)
+        return _Rotate.rotation(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _Rotate.turn(grads[0], cos, sin, -1), None, None
+        return _Rotate.rotation(grads[0], cos, sin, -1), None, None
 
 
 def triton_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,5 +144,5 @@ def _rotate(
 
     if SIZE > 2 * HALF:
         rest = 2 * HALF + tl.arange(0, REST_COLUMNS)[None, :]
-        unturned = (row < rows) & (rest < SIZE)
-        tl.store(target + rest, tl.load(source + rest, unturned), unturned)
+        in_rest = (row < rows) & (rest < SIZE)
+        tl.store(target + rest, tl.load(source + rest, in_rest), in_rest)

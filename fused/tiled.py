@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loratrain.data import Documents
+from loratrain.batch import Documents
 from loratrain.fused.attention import SharesKeys
 
 SHARED_TILE = 96  # queries of short documents in a tile: more would waste work on hidden keys, and fewer on calls

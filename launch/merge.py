@@ -12,6 +12,7 @@ from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, _loading, export
 from loratrain.plugins.export import _exports
+from loratrain.plugins.export.formats import refuse_unknown
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import cache_root
@@ -32,12 +33,19 @@ def main(argv: Sequence[str], prog: str) -> None:
     encoder = Encoder(origin.tokenizer, config.data)
     warn_of_an_edited_base(origin)
     exporter = getattr(config, "export", export.Export())  # the run may have been made --without export
+    refuse_unknown(exporter.formats)
     head = origin.head.settings() if origin.head else None
     record = origin.record | {"head": head} if origin.head else origin.record
     with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
         exporter.write_model(folder, network, origin, encoder, head)
         export.describe(folder, origin, encoder, record)
     print(f"Merged model: {target}")
+    if exporter.formats and origin.adapter:
+        parent = target.parent if trained.is_run(target.parent) and target.name == "model" else target
+        adapter = origin.adapter.require("adapter_config.json").parent
+        with naming_a_full_disk(parent):
+            exporter.write_formats(parent, exporter.result(network, origin, encoder, head, adapter), record, run.log)
+        print(f"Also: {', '.join(str(parent / name) for name in exporter.formats)}")
 
 
 def _target(config: Config, origin: Origin) -> Path:

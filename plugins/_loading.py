@@ -1,82 +1,168 @@
-"""A run's model: putting it together, and choosing how this machine computes it."""
+"""A run's model: putting it together, and choosing how this machine computes it.
 
+This is where the values that the lower layers need are taken out of the `Run`.
+"""
+
+import functools
+import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from loratrain import lora, pretrained, tuning
+from loratrain import InputError, families, lora, printable, tuning
 from loratrain.arguments import parse
 from loratrain.config import Config
 from loratrain.data import Loader, Step
-from loratrain.plugins import Hooks, Run
+from loratrain.plugins import Hooks, Plugin, Run, _earlier_runs
 from loratrain.prepare.examples import Example
 from loratrain.prepare.origin import Origin
+from loratrain.prepare.storage import cache_root
+from loratrain.pretrained import Network
+from loratrain.pretrained.assembly import Assembly
+
+INFERENCE_TOKENS = 2048  # in a pass, under --micro-tokens auto
 
 
 def check_family(run: Run) -> None:
     """Refuses a model that the decoder lacks, before the data is prepared."""
-    pretrained.read_architecture(run.origin.settings, run.origin.base.name)
+    families.read_architecture(run.origin.settings, run.origin.base.name)
 
 
-def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bool = True) -> pretrained.Network:
-    return pretrained.assemble(run, hook, checkpoint, training)
+def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bool = True) -> Network:
+    """The base and what is trained on it: fresh, from --model.adapter, or from a checkpoint. Reads no base weight."""
+    config = run.config
+    starts_training = training and not checkpoint
+
+    def warn(text: str) -> None:
+        if run.rank == 0:
+            print(f"warning: {printable(text)}", file=sys.stderr)
+
+    uses_bitsandbytes = config.quant.type in ("nf4", "fp4") or (training and config.optim.type == "adamw8bit")
+    if uses_bitsandbytes and run.device.type == "cuda":
+        from loratrain.fused import bnb
+
+        bnb.require_its_library()
+    _ = run.origin.tokenizer  # it settles the vocabulary, which a plugin's model may need
+    supplied = hook("build_model")
+    network = Assembly(
+        origin=run.origin,
+        head=run.task.head(run) if training else run.origin.head,
+        training=training,
+        warn=warn,
+        supplied=supplied[0] if supplied else None,
+        checkpoint=checkpoint,
+        revise=functools.partial(_earlier_runs.as_begun, run) if starts_training else None,
+    ).build()
+    if network.shape.overflows_fp16 and config.precision == "auto" and run.dtype == torch.float16:
+        raise InputError("This model's activations overflow in fp16, and the card has no bf16. Use --precision fp32.")
+    if starts_training and run.rank == 0:  # each checkpoint carries these, whatever becomes of their file
+        network.frozen_tables = {key: values.clone() for key, values in network.frozen_tables.items()}
+    return network
 
 
 def has_only_built_ins(config: Config) -> bool:
-    return tuning.has_only_built_ins(config)
+    """Whether the task and all plugins are ours. Other code may count on fp32 weights, or write to them unseen."""
+    return all(type(plugin).__module__.startswith("loratrain.plugins.") for plugin in config.sections(Plugin).values())
 
 
-def choose_compute(run: Run, network: pretrained.Network) -> None:
+def choose_compute(run: Run, network: Network) -> None:
     """Sets `run.attention`, `run.kernels` and `run.base_dtype`. All ranks must call this."""
-    run.attention = tuning.proven_attention(run, network.model)
-    run.kernels = tuning.choose_kernels(run, network.model)
-    run.base_dtype = tuning.base_dtype(run, network.model)
+    _choose_kernels(run, network)
+    run.base_dtype = base_dtype(run, network)
 
 
-def make_ready(run: Run, hook: Hooks, network: pretrained.Network) -> None:
+def _choose_kernels(run: Run, network: Network) -> None:
+    def notice(text: str) -> None:
+        if run.trains:
+            run.log(f"notice: {printable(text)}")
+        elif run.rank == 0:  # the other commands' output is data
+            print(f"notice: {printable(text)}", file=sys.stderr)
+
+    config = run.config
+    cache = cache_root(config.data)
+    tuner = tuning.Tuner(network.model, config.speed, run.device, run.dtype, run.world_size, cache, notice)
+    run.attention = tuner.attention(config.deterministic)
+    run.kernels = tuner.kernels()
+
+
+def base_dtype(run: Run, network: Network) -> torch.dtype:
+    """What the frozen weights are kept in.
+
+    On a CPU, those of a half-precision file stay so under fp32, and each is widened for its product: the same
+    numbers in half the memory.
+    """
+    in_fp32_on_a_cpu = run.device.type == "cpu" and run.dtype == torch.float32 and run.config.speed.fused
+    samples = run.task.growth[1] > 0  # it would widen them all for every token
+    if not in_fp32_on_a_cpu or samples or network.shape.names is None or not has_only_built_ins(run.config):
+        return run.dtype
+    return tuning.narrow_base_dtype(network.model) or run.dtype
+
+
+def make_ready(run: Run, hook: Hooks, network: Network) -> None:
     """Lets the plugins at the model, and then tells it how it is computed."""
-    network.make_ready(run, hook, run.attention)
-    run.base_dtype = tuning.base_dtype(run, network.model)  # again, since a plugin may have changed the model
+    planned = network.trainable().keys()
+    hook("on_model", network.model)
+    added = [name for name in network.trainable() if name not in planned]
+    if added and network.has_adapter:
+        raise InputError(f"A plugin made {added[0]} trainable, which no adapter would hold. Use --lora.full-modules.")
+    _configure(run, network.model, run.checkpoint_layers)
+    run.base_dtype = base_dtype(run, network)  # again, since a plugin may have changed the model
+
+
+def _configure(run: Run, model: Any, checkpoint_layers: int) -> None:
+    fast = run.config.speed.fused
+    model.configure(dtype=run.dtype, fast=fast, attention=run.attention, checkpoint_layers=checkpoint_layers)
+    tuning.use_kernels(model, run.kernels)
 
 
 def loader(run: Run, max_length: int) -> Loader:
-    return Loader.of(run, max_length)
+    shape = run.architecture
+    share_prefix = run.config.shares_prefix and shape.can_share_prefix(max_length)
+    return Loader(run.rank, run.world_size, run.device, run.micro_tokens, share_prefix, shape.flops, shape.pads_rows)
 
 
-def remaining_steps(run: Run, position: dict[str, Any] | None) -> Iterator[Step]:
-    return run.loader.remaining(run, position)
+def remaining_steps(run: Run, position: dict[str, Any] | None, source: Loader | None = None) -> Iterator[Step]:
+    """The batches that are yet to be drawn. A task that makes several steps of each keeps the one that it is at."""
+    config, dataset = run.config, run.dataset
+    source = source or run.loader
+    uses = run.task.steps_per_batch
+    batches = range(math.ceil(run.step / uses), math.ceil(run.total_steps / uses))
+    if dataset.stream:
+        return source.streamed(dataset.stream, config.batch_size, position, batches, run.part)
+    return source.training(dataset.train, config.batch_size, config.data_seed, batches, run.part)
 
 
 def load(run: Run) -> None:
-    """Sets `run.model` and `run.loader`."""
-    config, network = run.config, pretrained.assemble(run, Hooks(run), training=False)
-    run.architecture, fast = network.shape, config.speed.fused
-    run.attention, run.kernels = tuning.proven_attention(run, network.model), tuning.choose_kernels(run, network.model)
-    network.model.configure(dtype=run.dtype, fast=fast, attention=run.attention, checkpoint_layers=0)
-    tuning.use_kernels(network.model, run.kernels)
+    """Loads the model whole on one device, to be run and not trained. Sets `run.model` and `run.loader`."""
+    config = run.config
+    network = assemble(run, Hooks(run), training=False)
+    run.architecture = network.shape
+    _choose_kernels(run, network)
+    _configure(run, network.model, checkpoint_layers=0)
     lora.materialise(network.model.modules(), run.dtype, run.device, run.device)
     run.model = network.model.eval()
-    run.micro_tokens = 2048 if config.micro_tokens == "auto" else config.micro_tokens
-    run.loader = Loader.of(run, config.data.max_length or network.shape.max_positions)
+    run.micro_tokens = INFERENCE_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
+    run.loader = loader(run, config.data.max_length or network.shape.max_positions)
 
 
 @torch.no_grad()
 def scores(run: Run, examples: list[Example]) -> torch.Tensor:
     """A classifier's outputs [examples, outputs], on one rank."""
-    passes = run.loader.step(examples).passes
-    found = {id(x): row for batch in passes for x, row in zip(batch.examples, run.model(batch).cpu(), strict=True)}
-    return torch.stack([found[id(example)] for example in examples])
+    by_id = {}
+    for batch in run.loader.step(examples).passes:
+        for example, outputs in zip(batch.examples, run.model(batch).cpu(), strict=True):
+            by_id[id(example)] = outputs
+    return torch.stack([by_id[id(example)] for example in examples])
 
 
 def beside(run: Run, flags: Sequence[str]) -> Run:
     """For a second model on this rank's device, which involves no other rank. `load` comes next."""
     other = Run(parse(flags), run.folder, 0, 1, run.device, run.dtype, run.store, trains=False)
     other.origin = Origin(other.config)
-    if (
-        other.origin.settings.get("model_type") not in pretrained.FAMILIES
-        and "transformers" not in other.config.plugins
-    ):
-        return beside(run, [*flags, "--plugins", "transformers"])
-    return other
+    is_built_in = other.origin.settings.get("model_type") in families.FAMILIES
+    if is_built_in or "transformers" in other.config.plugins:
+        return other
+    return beside(run, [*flags, "--plugins", "transformers"])

@@ -1,12 +1,13 @@
 """Runs each block through torch.compile, where the run is long enough to repay it.
 
-Attention stays outside. The two halves around it see only the number of tokens, never how rows
+Attention stays outside. Each layer names its methods that see only the number of tokens, never how rows
 are packed, so one compilation of each serves every block and every batch. It fuses what our Triton
 kernels fuse, so auto leaves a run that has those alone.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -42,7 +43,7 @@ class Compile(Plugin):
         rows = run.dataset.train
         flops = run.architecture.flops(int(rows.lengths().mean()), 0) * min(run.config.batch_size, len(rows))
         long_enough = flops * run.total_steps / run.world_size > WORTHWHILE_FLOPS[run.device.type]
-        suits = not (missing or run.config.deterministic or run.architecture.family == "transformers")
+        suits = not (missing or run.config.deterministic or run.architecture.pads_rows)
         worthwhile = long_enough and suits and not run.kernels & KERNELS_IN_BLOCKS
         run.result["chosen"]["compile"] = self.mode == "on" or (self.mode == "auto" and worthwhile)
         if self.mode == "on" and (replaced := run.kernels & KERNELS_IN_BLOCKS):
@@ -55,7 +56,7 @@ class Compile(Plugin):
 
             run.log("Compiling: the first passes take a minute or so longer. --compile.mode off skips it.")
             torch._dynamo.config.suppress_errors = self.mode == "auto"
-            torch._dynamo.config.optimize_ddp = False  # it would cut graphs that are already half a block
+            torch._dynamo.config.optimize_ddp = False  # it would cut graphs that are already part of a block
             compile_blocks(model, self.backend)
 
 
@@ -63,26 +64,27 @@ def compile_blocks(model: torch.nn.Module, backend: Any) -> None:
     import torch
     import torch._functorch.config
 
-    from loratrain.model import HALVES, Block
-
     # Or the compiler finds that backward recomputes norms and SwiGLU, and keeps their outputs instead.
     torch._functorch.config.cse = False
 
-    def compiled(half: Callable[..., Any]) -> Callable[..., Any]:
-        fast = torch.compile(half, backend=backend, dynamic=False)
+    @functools.cache
+    def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(method, backend=backend, dynamic=False)
 
-        def call(block: Block, *tensors: torch.Tensor | None) -> Any:
-            for tensor in tensors:
-                if tensor is not None:
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return fast(block, *tensors)
+    for layer in model.modules():
+        for name in getattr(layer, "token_wise", ()):
+            setattr(layer, name, functools.partial(_for_any_tokens, compiled(getattr(type(layer), name)), layer))
 
-        return call
 
-    halves = tuple(map(compiled, HALVES))
-    for block in model.modules():
-        if isinstance(block, Block):
-            block.halves = halves
+def _for_any_tokens(method: Callable[..., Any], layer: torch.nn.Module, *arguments: Any) -> Any:
+    """Tells the compiler that the number of tokens changes, and nothing else."""
+    import torch
+
+    for argument in arguments:
+        tensor = argument.inputs[0] if hasattr(argument, "inputs") else argument  # a Deferred norm
+        if tensor is not None:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return method(layer, *arguments)
 
 
 def missing_tool(run: Run) -> str | None:

@@ -3,37 +3,32 @@
 PEFT saves a whole table, frozen, whenever the base was resized or the table has an adapter.
 """
 
+import collections
 import re
-import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError, printable
+from loratrain import InputError, lora
+from loratrain.families import Settings
 from loratrain.lora import Adapter, Embedding
-from loratrain.plugins import Run
+from loratrain.model import Architecture
 from loratrain.prepare.adapter_tables import HEADS
-from loratrain.pretrained.architectures import Settings
+from loratrain.prepare.origin import Origin
+from loratrain.pretrained.names import PEFT_PREFIX
 
-PEFT_PREFIX = "base_model.model."
 HEAD_KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?:{HEADS})\.(.+)")
 UNDER_ADAPTER = "base_layer."  # where a table's own tensors lie once PEFT has wrapped it
 UNDER_ROWS = "token_adapter.base_layer."
-PADDED_TABLE = "model.embed_tokens"  # transformers gives its pad token no gradient; not so in GPT-2
-
-
-def tables_among(modules: Mapping[str, nn.Module]) -> dict[str, Embedding]:
-    return {name: module for name, module in modules.items() if isinstance(module, Embedding)}
 
 
 def tied_pair(modules: Mapping[str, nn.Module]) -> list[str]:
     """The names of the embedding and the head if they are one tensor, or else none."""
-    tables = tables_among(modules)
-    return [
-        name for name, table in tables.items() if sum(other.weight is table.weight for other in tables.values()) > 1
-    ]
+    tables = lora.tables(modules)
+    uses = collections.Counter(table.weight for table in tables.values())
+    return [name for name, table in tables.items() if uses[table.weight] > 1]
 
 
 def is_named(name: str, targets: list[str]) -> bool:
@@ -43,12 +38,17 @@ def is_named(name: str, targets: list[str]) -> bool:
 
 def trained_rows(settings: Settings, modules: Mapping[str, nn.Module]) -> dict[str, list[int]]:
     """The tokens whose rows are trained, by table. A tied head follows its embedding unless it has rows of its own."""
-    indices, tables = settings.get("trainable_token_indices"), tables_among(modules)
+    indices = settings.get("trainable_token_indices")
+    tables = lora.tables(modules)
     if not indices or not tables:
         return {}
     embedding = next(iter(tables))
     by_target = indices if isinstance(indices, dict) else {embedding: indices}
-    rows = {name: ids for name in tables for target, ids in by_target.items() if is_named(name, [target])}
+    rows = {}
+    for name in tables:
+        for target, ids in by_target.items():
+            if is_named(name, [target]):
+                rows[name] = ids
     if embedding in rows:
         rows = dict.fromkeys(tied_pair(modules), rows[embedding]) | rows
     return rows
@@ -67,11 +67,18 @@ def without_head(weights: dict[str, Tensor], embedding: str, tied: bool) -> dict
 
 
 def put_in(
-    run: Run, modules: Mapping[str, nn.Module], adapter: Adapter, weights: dict[str, Tensor], source: str
+    origin: Origin,
+    shape: Architecture,
+    modules: Mapping[str, nn.Module],
+    adapter: Adapter,
+    weights: dict[str, Tensor],
+    source: str,
+    warn: Callable[[str], None],
 ) -> dict[str, Tensor]:
     """Moves the frozen tables out of `weights` and into the model. Returns those that the base can't supply, by key."""
-    settings, tokenizer, tables = run.origin.settings, run.origin.tokenizer, tables_among(modules)
-    before, now = settings.get("vocab_size", 0), tokenizer.model_config.get("vocab_size", 0)
+    base_size = origin.settings.get("vocab_size", 0)
+    size = origin.tokenizer.model_config.get("vocab_size", 0)
+    tables = lora.tables(modules)
     replaced: set[Tensor] = set()
     carried = {}
     for name, table in tables.items():
@@ -82,23 +89,24 @@ def put_in(
                 differs = not torch.equal(values, weight)
                 if weight in replaced and differs:
                     raise untied_error(source)
-                if weight not in replaced and (differs or now != before):
+                if weight not in replaced and (differs or size != base_size):
                     weight.data = values
-                    carried[f"{PEFT_PREFIX}{name}.{_place(name, adapter)}{attribute}"] = values
+                    carried[f"{PEFT_PREFIX}{name}.{_place(name, table, adapter)}{attribute}"] = values
                 replaced.add(weight)
+        is_adapted_embedding = table.is_lookup and table.holds_tokens and name in adapter.layers
+        if is_adapted_embedding and shape.padding_id in range(size):
+            table.padding_id = shape.padding_id
     adapter.frozen_tables = "".join(f"{_checksum(values):08x}" for values in carried.values())
-    if PADDED_TABLE in adapter.layers and settings.get("pad_token_id") in range(now):
-        tables[PADDED_TABLE].padding_id = settings["pad_token_id"]
 
-    if now > before > 0 and run.rank == 0:
-        known = replaced | {table.weight for name, table in tables.items() if name in adapter.modules}
+    if size > base_size > 0:
+        whole = replaced | {table.weight for name, table in tables.items() if name in adapter.modules}
         for name, table in tables.items():
-            is_complete = table.weight in known or set(range(before, now)) <= set(adapter.tokens_of(name))
-            if not is_complete and not name.endswith("wpe"):
-                _warn(f"{source} lacks the added tokens' rows of {name}. They are taken as the mean of the others.")
-        if tokenizer.backend.get_vocab_size() <= before:
-            _warn(
-                f"{source} was made for {now:,} tokens, and the tokenizer has none beyond the base's {before:,}. "
+            has_added_rows = table.weight in whole or set(range(base_size, size)) <= set(adapter.tokens_of(name))
+            if table.holds_tokens and not has_added_rows:
+                warn(f"{source} lacks the added tokens' rows of {name}. They are taken as the mean of the others.")
+        if origin.tokenizer.backend.get_vocab_size() <= base_size:
+            warn(
+                f"{source} was made for {size:,} tokens, and the tokenizer has none beyond the base's {base_size:,}. "
                 "If tokens were added, name their tokenizer with --data.tokenizer."
             )
     return carried
@@ -113,18 +121,15 @@ def _pop_frozen(weights: dict[str, Tensor], table: str, attribute: str, adapter:
     return {key: weights.pop(key) for key in keys if key in weights}
 
 
-def _place(table: str, adapter: Adapter) -> str:
-    if table in adapter.layers:
+def _place(name: str, table: Embedding, adapter: Adapter) -> str:
+    """Where PEFT looks for a table's frozen tensors."""
+    if name in adapter.layers:
         return UNDER_ADAPTER
-    return UNDER_ROWS if adapter.tokens_of(table) else ""
+    return UNDER_ROWS if table.holds_tokens and adapter.tokens_of(name) else ""
 
 
 def _checksum(values: Tensor) -> int:
     return zlib.crc32(values.contiguous().view(torch.uint8).numpy().data)
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)
 
 
 def untied_error(source: str) -> InputError:

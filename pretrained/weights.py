@@ -6,20 +6,20 @@ import re
 from collections.abc import Iterable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loratrain import InputError
-from loratrain.lora import Linear, frozen
-from loratrain.model import Decoder
+from loratrain.lora import frozen
+from loratrain.model import Architecture, Decoder
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.storage import sha256
-from loratrain.pretrained.architectures import FAMILIES, their_key
+from loratrain.pretrained.names import SCORE, is_stored_transposed, their_key, their_name
 
 DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # stored by old versions; not weights
-SCORE = "score.weight"  # a task's head
 
 
 def mapped(paths: Iterable[Path]) -> dict[str, Tensor]:
@@ -65,7 +65,8 @@ class Checksum:
     """
 
     def __init__(self, repository: Repository, cache: Path) -> None:
-        self.is_local, self.cache = repository.folder.is_dir(), cache
+        self.is_local = repository.folder.is_dir()
+        self.cache = cache
         files = weight_files(repository)
         pool = ThreadPool(min(4, len(files)))  # unlike an executor's, its threads don't hold up an exit
         self.digests = pool.map_async(self.of_file, files, chunksize=1)
@@ -93,67 +94,94 @@ def resized(table: Tensor, rows: int) -> Tensor:
     return torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
 
 
+def skeleton(shape: Architecture) -> Decoder:
+    """The decoder with no weights in it."""
+    with torch.device("meta"):
+        return Decoder(shape)
+
+
 def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) -> None:
     """Gives a skeleton views of its weights, as they are stored. `lora.materialise` reads them, a part at a time."""
-    shape, name = model.shape, repository.name
-    prefix = FAMILIES[shape.family][1]["blocks"].split(".")[0] + "."  # absent from a model saved without its head
-    stored = {
-        key if key.startswith((prefix, "lm_head.")) else prefix + key: values
-        for key, values in mapped(weight_files(repository)).items()
-        if not DERIVED.search(key)
-    }
+    shape = model.shape
+    head_key = their_key(shape, "head.weight")
+    body = their_name(shape, "blocks").split(".")[0] + "."  # absent from a model that was saved without its head
+    stored = {}
+    for key, values in mapped(weight_files(repository)).items():
+        if not DERIVED.search(key):
+            has_its_prefix = key.startswith((body, their_name(shape, "head") + "."))
+            stored[key if has_its_prefix else body + key] = values
+
     # A file may hold a head of its own although its config says tied. transformers then uses that.
     embedding = stored.get(their_key(shape, "embedding.weight"))
-    tied = shape.tied and embedding is not None and torch.equal(stored.get("lm_head.weight", embedding), embedding)
-    for ours, empty in [item for item in model.named_parameters(remove_duplicate=tied) if item[0] != SCORE]:
-        key, (owner, _, attribute) = their_key(shape, ours), ours.rpartition(".")
-        if key not in stored:
-            raise InputError(
-                f"{name} lacks the weight {key}. It must hold the causal language model of its config.json."
-            )
-        module, values = model.get_submodule(owner), stored.pop(key)
-        if f"{key}.absmax" in stored:
-            _take_4bit(module, values, {part: stored.pop(part) for part in list(stored) if part.startswith(f"{key}.")})
-            continue
-        values = values.T if attribute == "weight" and getattr(module, "transposed", False) else values
-        if owner in ("embedding", "head") and len(values) == stored_vocabulary:
-            values = resized(values, len(empty))
-        if values.shape != empty.shape:
-            raise InputError(
-                f"{name}: {key} has the shape {list(values.shape)}, but config.json gives {list(empty.shape)}."
-            )
-        setattr(module, attribute, frozen(values))
+    tied = shape.tied and embedding is not None and torch.equal(stored.get(head_key, embedding), embedding)
+    for name, _ in list(model.named_parameters(remove_duplicate=tied)):
+        if name != SCORE:
+            _map_weight(model, name, stored, repository.name, stored_vocabulary)
     if tied and model.head:
         model.head.weight = model.embedding.weight
-    for key in sorted(stored.keys() - {"lm_head.weight", prefix + SCORE}):
-        raise InputError(f"{name} has an unexpected weight, {key}. It must hold the model of its config.json.")
+    if unexpected := sorted(stored.keys() - {head_key, body + SCORE}):
+        raise InputError(
+            f"{repository.name} has an unexpected weight, {unexpected[0]}. It must hold the model of its config.json."
+        )
 
 
-def _take_4bit(module: nn.Module, codes: Tensor, parts: dict[str, Tensor]) -> None:
+def _map_weight(model: Decoder, name: str, stored: dict[str, Tensor], source: str, stored_vocabulary: int) -> None:
+    """Takes it out of `stored`."""
+    key = their_key(model.shape, name)
+    if key not in stored:
+        raise InputError(f"{source} lacks the weight {key}. It must hold the causal language model of its config.json.")
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    values = stored.pop(key)
+    if f"{key}.absmax" in stored:
+        parts = {part: stored.pop(part) for part in list(stored) if part.startswith(f"{key}.")}
+        _take_4bit(module, values, parts)
+        return
+    wanted = getattr(module, attribute).shape
+    if is_stored_transposed(module, attribute):
+        values = values.T
+    if getattr(module, "holds_tokens", False) and len(values) == stored_vocabulary:
+        values = resized(values, wanted[0])
+    if values.shape != wanted:
+        raise InputError(f"{source}: {key} has the shape {list(values.shape)}, but config.json gives {list(wanted)}.")
+    setattr(module, attribute, frozen(values))
+
+
+def _take_4bit(module: Any, codes: Tensor, parts: dict[str, Tensor]) -> None:
+    """A weight that bitsandbytes has saved, with the parts of its scales."""
     from loratrain.fused.bnb import functional as bnb
 
-    key = next(iter(parts))
     state = bnb.QuantState.from_dict({name: values.clone() for name, values in parts.items()}, torch.device("cpu"))
-    if not isinstance(module, Linear):
+    if not hasattr(module, "take_codes"):
         module.weight = frozen(bnb.dequantize_4bit(codes, state))
-    elif state.blocksize != 64 or tuple(state.shape) != module.weight.shape:
+        return
+    if state.blocksize != 64 or tuple(state.shape) != module.weight.shape:
         raise InputError(
-            f"{key} has the blocksize {state.blocksize} and the shape {list(state.shape)}. Name the original model."
+            f"{next(iter(parts))} has the blocksize {state.blocksize} and the shape {list(state.shape)}. "
+            "Name the original model."
         )
-    else:
-        nested = [state.state2.absmax, state.state2.code, state.offset] if state.nested else []
-        module.take_codes(codes, [state.absmax, *nested])
-        module.quant = state.quant_type
+    nested = [state.state2.absmax, state.state2.code, state.offset] if state.nested else []
+    module.take_codes(codes, [state.absmax, *nested])
+    module.quant = state.quant_type
 
 
 def initialise(model: Decoder, seed: int) -> None:
-    """As GPT-2 began: what adds to the residual stream starts smaller, the deeper the model is."""
+    """Random weights, as GPT-2 began. What writes to the residual stream starts smaller, the deeper the model is."""
     generator = torch.Generator().manual_seed(seed)
-    for name, empty in [item for item in model.named_parameters() if item[0] != SCORE]:
-        spread = 0.02 / math.sqrt(2 * model.shape.layers) if re.search(r"\.(attention_out|down)\.", name) else 0.02
-        values = torch.full(empty.shape, float(name.endswith("weight")))
-        values = values.normal_(0, spread, generator=generator) if empty.ndim > 1 else values
+    blocks: Any = model.blocks
+    residual_writers = {half.linears()[-1] for block in blocks for half in (block.attention, block.mlp)}
+    for name, empty in list(model.named_parameters()):
+        if name == SCORE:
+            continue
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, frozen(values))
+        module = model.get_submodule(owner)
+        if empty.ndim > 1:
+            spread = 0.02 / math.sqrt(2 * model.shape.layers) if module in residual_writers else 0.02
+            values = torch.empty(empty.shape).normal_(0, spread, generator=generator)
+        elif attribute == "bias":
+            values = torch.zeros(empty.shape)
+        else:  # a norm's gain
+            values = torch.ones(empty.shape)
+        setattr(module, attribute, frozen(values))
     if model.head:
         model.head.weight = model.embedding.weight

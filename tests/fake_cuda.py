@@ -84,7 +84,7 @@ def on_card(tensor):
 
 
 def planted_buffer(model):
-    model.rope = torch.ones(model.rope.shape)
+    model.rotary[0].frequencies = torch.ones(model.rotary[0].frequencies.shape)
 
 
 def planted_item(model):

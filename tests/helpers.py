@@ -21,11 +21,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from loratrain import checkpoint, data, lora, pretrained, train
+from loratrain import checkpoint, data, lora, train
 from loratrain.arguments import parse
 from loratrain.launch.cli import COMMANDS
 from loratrain.launch.preview import highlight
-from loratrain.plugins import Hooks, Run
+from loratrain.plugins import Hooks, Run, _loading
 from loratrain.prepare.chat import BUILT_IN
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.examples import Example
@@ -152,7 +152,7 @@ def our_model(name, adapter=None, nf4=False, dropout=0.0, dtype=torch.float32, f
     flags = ["--model.name", name, "--model.adapter", adapter, "--lora.dropout", dropout, *flags]
     run = Run(parse(words(["--quant.type", "nf4" if nf4 else "none", *flags])), Path(), 0, 1, CPU, dtype, None)
     run.origin = Origin(run.config)
-    model = pretrained.assemble(run, Hooks(run), training=False).model
+    model = _loading.assemble(run, Hooks(run), training=False).model
     lora.materialise(model.modules(), dtype, CPU, CPU)
     model.configure(dtype=dtype, **{"fast": True, "attention": "sdpa", "checkpoint_layers": 0} | options)
     return model

@@ -7,6 +7,7 @@ import torch
 from loratrain import data, model
 from loratrain.fused import checks
 from loratrain.fused.attention import attend_packed
+from loratrain.layers.context import ATTENTION
 from loratrain.prepare.examples import Example
 
 from helpers import kept_bytes, our_model, random_examples, save_adapter
@@ -48,7 +49,7 @@ def test_each_kind_has_the_plain_formulas_gradients(kind, window, layout):
         return output, *torch.autograd.grad(output, joined, upstream, retain_graph=True)
 
     expected = with_gradient(model.eager_attention(documents, window, q)(q, k[index], v[index]))
-    attention = model.ATTENTION[kind](documents, window, q)
+    attention = ATTENTION[kind](documents, window, q)
     for output in (attend_packed(attention, documents, q, k, v), attention(q, k[index], v[index])):
         torch.testing.assert_close(with_gradient(output), expected, atol=2e-5, rtol=1e-4)
 

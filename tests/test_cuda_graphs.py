@@ -93,7 +93,7 @@ def test_a_run_is_replayed_on_the_same_curve_or_told_what_it_lacks(tiny, monkeyp
     flags += ["--plugins", "cuda_graphs"]
     with pytest.raises(InputError, match="needs flash attention"):
         train_here(*flags)
-    monkeypatch.setattr(tuning, "proven_attention", lambda run, model: "flash")
+    monkeypatch.setattr(tuning.Tuner, "attention", lambda self, deterministic: "flash")
     with pytest.raises(InputError, match=r"needs --lora\.dropout 0"):
         train_here(*flags, "--lora.dropout", 0.1)
     run = train_here(*flags)

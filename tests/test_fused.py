@@ -86,8 +86,8 @@ def test_the_flop_floor_is_timed_with_the_library_that_training_takes(monkeypatc
 def test_adapters_of_unlike_rank_or_scale_on_one_input(llama, tmp_path):
     def unlike(**options):
         model = our_model(llama, save_adapter(llama, tmp_path), **options)
-        model.blocks[0].qkv[1].scale = 0.5
-        layer = model.blocks[1].up[0]
+        model.blocks[0].attention.k.scale = 0.5
+        layer = model.blocks[1].mlp.gate
         layer.lora_A.data, layer.lora_B.data = layer.lora_A[:3].clone(), layer.lora_B[:, :3].clone()
         return model
 
@@ -98,7 +98,7 @@ def test_adapters_of_unlike_rank_or_scale_on_one_input(llama, tmp_path):
 def test_casts_last_for_a_step_unless_the_adapters_change(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(fused.products, "CPU_HAS_BF16", True)
     model = our_model(llama, save_adapter(llama, tmp_path), dtype=torch.bfloat16).train()
-    batch, weight = data.pack(random_examples([30])), model.blocks[0].qkv[2].lora_B
+    batch, weight = data.pack(random_examples([30])), model.blocks[0].attention.v.lora_B
     with fused.projection.adapters_cast_once():
         first = model(batch)
         weight.data.mul_(2)  # behind autograd's back, which shows that the cast is kept
@@ -168,7 +168,7 @@ def test_compiling_breaks_no_graph_and_does_not_recur_for_new_shapes(models, tmp
         assert_close(gradients(model, batch), gradients(plain, batch))
     counters = torch._dynamo.utils.counters
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == 4  # two halves, for the first block (no input gradient) and the rest
+    assert counters["stats"]["unique_graphs"] == 4  # q, k and v twice, as the first block's input has no gradient
     assert kept_bytes(model, batch) < 1.15 * kept_bytes(plain, batch)
 
 

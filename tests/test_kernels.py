@@ -239,7 +239,7 @@ def test_a_model_with_the_kernels_has_the_references_gradients(models, tmp_path,
 def test_what_is_trained_in_full_or_changed_by_a_plugin_keeps_its_torch_path(llama, tmp_path):
     def changed(**options):
         model = our_model(llama, save_adapter(llama, tmp_path), **options)
-        model.blocks[0].activation = fused.geglu
+        model.blocks[0].mlp.activation = fused.geglu
         model.blocks[0].mlp_norm.step = functools.partial(fused.rms_norm, eps=5.0)
         model.blocks[1].requires_grad_()
         model.head.requires_grad_()

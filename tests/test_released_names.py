@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 import re
 
 import pytest
@@ -48,8 +49,13 @@ def mismatch(function, released):
     return None
 
 
-def todays_field(module, kind, field):
-    return FORWARDED.get(f"{module.__name__.removeprefix('loratrain.')}:{kind}.{field}", field).removeprefix(".")
+def home(kind):
+    return kind.__module__.removeprefix("loratrain.")
+
+
+def todays_field(kind, field):
+    target = FORWARDED.get(f"{home(kind)}:{kind.__name__}.{field}", "")
+    return target[1:] if target.startswith(".") else field
 
 
 def fault(module, entry):
@@ -59,7 +65,11 @@ def fault(module, entry):
     if not hasattr(owner, name):
         return None if inspect.isclass(owner) and is_instance_attribute(owner, name) else "it is gone"
     if dataclasses.is_dataclass(found := getattr(owner, name)):  # a renamed field takes its old keyword too
-        released = re.sub(r"\w+", lambda word: todays_field(module, name, word[0]), released)
+        released = re.sub(r"\w+", lambda word: todays_field(found, word[0]), released)
+    kind = owner if name == "__init__" else found
+    if inspect.isclass(kind) and (adapter := FORWARDED.get(f"{home(kind)}:{kind.__name__}()")):
+        found = pkgutil.resolve_name(f"loratrain.{adapter}")
+        released = released if name == "__init__" else f"self,{released}"
     return mismatch(found, released) if is_called else None
 
 

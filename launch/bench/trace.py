@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 import tyro
 
-from loratrain import InputError, data, lora, optim, pretrained, tuning, user_path
+from loratrain import InputError, data, families, lora, optim, pretrained, tuning, user_path
 from loratrain.config import EXAMPLE_DATA, Config, Lora, Quant
 from loratrain.fused.projection import adapters_cast_once
+from loratrain.fused.quantised import quantise
 from loratrain.launch.bench.tracer import ATTENTION, BASE, Cost, Tracer
 from loratrain.model import Architecture, Decoder
 from loratrain.plugins import Run
-from loratrain.plugins.memory import Footprint
+from loratrain.plugins.memory._footprint import Footprint
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.examples import Example
 from loratrain.prepare.hub import Repository
@@ -69,8 +70,8 @@ def architecture(model: str | None) -> Architecture:
     if not file.is_file():
         file = Repository(name, "--model").require("config.json")
     settings = read_json(file)
-    if settings.get("model_type") not in pretrained.FAMILIES:
-        raise InputError(f"{name} is of no family that can be traced. Those are: {', '.join(pretrained.FAMILIES)}.")
+    if settings.get("model_type") not in families.FAMILIES:
+        raise InputError(f"{name} is of no family that can be traced. Those are: {', '.join(families.FAMILIES)}.")
     return pretrained.read_architecture(settings, name)
 
 
@@ -83,10 +84,10 @@ def weightless_model(run: Run) -> Decoder:
 
     @functools.cache
     def quantised(size: torch.Size) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        return lora.quantise(torch.empty(size, device=META), config.quant.type, config.quant.double, META)
+        return quantise(torch.empty(size, device=META), config.quant.type, config.quant.double, META)
 
-    for layer in modules.values():
-        if isinstance(layer, lora.Linear) and config.quant.type != "none":
+    if config.quant.type != "none":
+        for layer in lora.linears(modules).values():
             layer.quant = config.quant.type
             layer.take_codes(*quantised(layer.weight.shape))
     lora.materialise(model.modules(), run.dtype, META, META)
@@ -106,9 +107,10 @@ def attention_flops(shape: Architecture, documents: data.Documents, checkpointed
     sizes = zip(documents.lengths, documents.key_lengths, strict=True)
     seen = np.concatenate([np.arange(keys - length, keys) + 1 for length, keys in sizes])
     total = 0.0
-    for layer, window in enumerate(shape.windows or (0,) * shape.layers):
+    for layer, mixer in enumerate(shape.mixers):
         products = 9 if layer < checkpointed else 7
-        total += 2.0 * products * shape.heads * shape.head_size * np.minimum(seen, window or seen).sum()
+        per_product = mixer.flops_per_key() / 6  # that count leaves out backward's recomputing of the scores
+        total += products * per_product * np.minimum(seen, mixer.window or seen).sum()
     return total
 
 

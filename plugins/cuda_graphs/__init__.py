@@ -33,9 +33,7 @@ class CudaGraphs(Plugin):
 
 
 def unmet_need(run: Run, model: Any) -> str | None:
-    from loratrain.model import Decoder
-
-    if not isinstance(model, Decoder):
+    if not hasattr(model, "through_blocks"):
         return "a built-in model family"
     config = run.config
     needs = {

@@ -14,7 +14,8 @@ from loratrain import RunError, printable
 from loratrain.data import Batch
 from loratrain.fused import checks
 from loratrain.fused.projection import forget_casts
-from loratrain.model import Decoder, KeyValueCache
+from loratrain.layers.cache import KeyValueCache
+from loratrain.model import Decoder
 from loratrain.plugins.cuda_graphs._padding import Capacity, PaddedPass
 
 MOST_RECORDINGS = 32

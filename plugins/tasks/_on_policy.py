@@ -126,7 +126,7 @@ class OnPolicy(Task):
         most_answers = max(run.config.batch_size * self.samples, len(run.dataset.val), len(run.dataset.test))
         answers_at_once = min(self.at_a_time, math.ceil(most_answers / run.world_size))
         longest = int(run.dataset.train.lengths().max()) + self.max_tokens
-        bytes_per_token = 2 * shape.layers * shape.kv_heads * shape.head_size * run.dtype.itemsize
+        bytes_per_token = shape.cached_values() * run.dtype.itemsize
         run.reserved[f"a lower --{task}.at-a-time"] = answers_at_once * longest * bytes_per_token
         run.reserved[f"--{task}.kl 0"] = 4 * run.adapter_weights // run.base_shards if self.kl else 0
 

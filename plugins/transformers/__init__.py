@@ -29,11 +29,8 @@ class Transformers(Plugin):
         from loratrain.plugins.transformers._foreign import Foreign, adopt_tables
 
         base, settings = run.origin.base, run.origin.settings
-        if (
-            "auto_map" in settings
-            and settings.get("model_type") not in transformers.CONFIG_MAPPING
-            and not self.trust_remote_code
-        ):
+        needs_its_code = "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING
+        if needs_its_code and not self.trust_remote_code:
             raise InputError(f"{base.name} brings code of its own. To run it, add --transformers.trust-remote-code.")
         if settings.get("quantization_config"):
             raise InputError(
@@ -52,8 +49,8 @@ class Transformers(Plugin):
             )
         except (ValueError, OSError, KeyError, ImportError) as error:
             raise InputError(f"transformers cannot load {base.name}: {str(error).splitlines()[0]}") from error
-        for key in sorted(report["missing_keys"]):  # transformers would fill it with random values
-            raise InputError(f"{base.name} lacks the weight {key}. It must hold a causal language model.")
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
+            raise InputError(f"{base.name} lacks the weight {missing[0]}. It must hold a causal language model.")
         if run.origin.adapter_changes_tables:
             rows = len(network.get_input_embeddings().weight)
             adopt_tables(network, run.origin.tokenizer.model_config.get("vocab_size", rows))

@@ -1,5 +1,6 @@
 """A transformers model behind the interface of our decoder, for the transformers plugin."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,17 +8,22 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, fused, lora
 from loratrain.data import Batch
-from loratrain.model import Architecture, Head, Score
+from loratrain.layers import MLP, Attention, NoNorm
+from loratrain.layers.heads import Head, Score
+from loratrain.model import Architecture, Block
 from loratrain.pretrained.weights import resized
 
 
 class Linear(lora.Linear):
     """Ours, for inputs of any shape."""
 
-    fast, has_run, dtype = True, False, torch.float32
+    fast = True
+    has_run = False
+    dtype = torch.float32
 
     def forward(self, x: Tensor) -> Tensor:
         self.has_run = True
@@ -31,11 +37,11 @@ class Linear(lora.Linear):
 class Embedding(lora.Embedding):
     """Ours, for tokens of any shape, and scaled as some families have it."""
 
-    gain = 1.0
+    embed_scale = 1.0
 
     def forward(self, numbers: Tensor) -> Tensor:
         x = super().forward(numbers.flatten()).view(*numbers.shape, -1).to(self.weight.dtype)
-        return x * x.new_full((), self.gain)
+        return x * x.new_full((), self.embed_scale)
 
 
 class BiasedHead(Head):
@@ -50,14 +56,16 @@ class BiasedHead(Head):
 
 def adopt_tables(network: Any, vocabulary: int) -> None:
     """Puts our embedding and head in, of this size, for an adapter that changes them. A new row is the mean."""
-    theirs, their_head = network.get_input_embeddings(), network.get_output_embeddings()
+    theirs = network.get_input_embeddings()
+    their_head = network.get_output_embeddings()
     is_plain = type(theirs) is nn.Embedding or (isinstance(theirs, nn.Embedding) and hasattr(theirs, "embed_scale"))
     if not is_plain or type(their_head) is not nn.Linear:
         return  # what the adapter holds for them is then refused by name
     with torch.device("meta"):
-        embedding, head = Embedding(*theirs.weight.shape), BiasedHead(*their_head.weight.shape)
+        embedding = Embedding(*theirs.weight.shape)
+        head = BiasedHead(*their_head.weight.shape)
     embedding.weight = _resized(theirs.weight, vocabulary)
-    embedding.gain = float(getattr(theirs, "embed_scale", 1.0))
+    embedding.embed_scale = float(getattr(theirs, "embed_scale", 1.0))
     embedding.padding_id = theirs.padding_idx if theirs.padding_idx in range(vocabulary) else None
     head.weight = embedding.weight if their_head.weight is theirs.weight else _resized(their_head.weight, vocabulary)
     head.bias = None if their_head.bias is None else _resized(their_head.bias, vocabulary)
@@ -85,36 +93,20 @@ class Foreign(nn.Module):
                 if type(module) in (nn.Linear, transformers.Conv1D):
                     block.set_submodule(name, _adopt(module))
         self.wanted: Tensor | None = None
-        self.head, self.score = True, None  # a classifier has no use for the network's own head
+        self.head = True  # None for a classifier, which has no use for the network's own
+        self.score = None
         network.get_output_embeddings().register_forward_pre_hook(self.keep_scored)
-
-        # Only the plan and the balance between ranks go by this, so near enough will do.
-        config = network.config.get_text_config()
-        vocabulary, width = network.get_input_embeddings().weight.shape
-        heads = getattr(config, "num_attention_heads", None) or 1
-        weights = sum(weight.numel() for block in self.blocks for weight in block.parameters()) / len(self.blocks)
-        self.shape = Architecture(
-            family="transformers",
-            vocabulary=vocabulary,
-            max_positions=getattr(config, "max_position_embeddings", None) or 2048,
-            layers=len(self.blocks),
-            width=width,
-            mlp_width=max(width, int(weights / width - 4 * width) // 3),
-            heads=heads,
-            kv_heads=heads,
-            head_size=width // heads,
-            norm_eps=0.0,
-            tied=network.get_output_embeddings().weight is network.get_input_embeddings().weight,
-            rope=None,
-        )
+        self.shape = _approximate_shape(network, self.blocks)
 
     def configure(self, *, dtype: torch.dtype, fast: bool, attention: str, checkpoint_layers: int) -> None:
-        self.dtype, self.mixed = dtype, dtype != torch.float32
+        self.dtype = dtype
+        self.mixed = dtype != torch.float32
         for module in self.modules():
             if isinstance(module, Linear):
-                module.fast, module.dtype = fast, dtype
+                module.fast = fast
+                module.dtype = dtype
         for block in self.blocks[:checkpoint_layers]:
-            block.forward = _checkpointed(block.forward)
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     def train(self, mode: bool = True) -> "Foreign":
         """The base's own dropout stays off, as in our decoder."""
@@ -123,6 +115,7 @@ class Foreign(nn.Module):
         return self
 
     def keep_scored(self, head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """A hook before the head, so that logits are made only where they are wanted."""
         self.hidden = inputs[0].flatten(0, 1)[self.wanted]
         return (self.hidden[None], *inputs[1:])
 
@@ -131,9 +124,8 @@ class Foreign(nn.Module):
         mask = torch.arange(tokens.shape[1], device=tokens.device) < batch.documents.bounds.diff()[:, None]
         self.wanted = mask.flatten().nonzero()[batch.scored, 0]
         with torch.autocast(tokens.device.type, self.dtype, enabled=self.mixed):  # trainable weights are fp32
-            scores: Tensor = (
-                self.network(input_ids=tokens, attention_mask=mask.long(), use_cache=False).logits[0].float()
-            )
+            outputs = self.network(input_ids=tokens, attention_mask=mask.long(), use_cache=False)
+        scores: Tensor = outputs.logits[0].float()  # [S, vocabulary]
         for name, layer in self.network.named_modules():
             if isinstance(layer, Linear) and layer.lora_A is not None and not layer.has_run:
                 raise InputError(
@@ -142,7 +134,9 @@ class Foreign(nn.Module):
         if logits:
             return scores
         log_probs = -F.cross_entropy(scores / batch.temperature, batch.targets, reduction="none")
-        output: Tensor = self.score(self.hidden, log_probs if self.head else None) if self.score else log_probs
+        if self.score is None:
+            return log_probs
+        output: Tensor = self.score(self.hidden, log_probs if self.head else None)
         return output
 
 
@@ -155,7 +149,27 @@ def _adopt(theirs: Any) -> Linear:
     return layer
 
 
-def _checkpointed(forward: Any) -> Any:
-    from torch.utils.checkpoint import checkpoint
+def _approximate_shape(network: Any, blocks: list[nn.Module]) -> Architecture:
+    """As of a Llama with as many weights. Only the memory plan and the balance between ranks go by its blocks."""
+    config = network.config.get_text_config()
+    vocabulary, width = network.get_input_embeddings().weight.shape
+    heads = getattr(config, "num_attention_heads", None) or 1
+    per_block = sum(weight.numel() for block in blocks for weight in block.parameters()) / len(blocks)
+    hidden = max(width, int(per_block / width - 4 * width) // 3)
+    return Architecture(
+        family="transformers",
+        vocabulary=vocabulary,
+        max_positions=getattr(config, "max_position_embeddings", None) or 2048,
+        layers=len(blocks),
+        width=width,
+        tied=network.get_output_embeddings().weight is network.get_input_embeddings().weight,
+        make_block=functools.partial(_stand_in_block, width, heads, hidden),
+        make_norm=NoNorm,
+        overflows_fp16="gemma" in network.config.model_type,  # transformers has no way to ask
+        pads_rows=True,
+    )
 
-    return lambda *inputs, **options: checkpoint(forward, *inputs, use_reentrant=False, **options)
+
+def _stand_in_block(width: int, heads: int, hidden: int, layer: int) -> Block:
+    attention = Attention(width=width, heads=heads, kv_heads=heads, head_size=width // heads, rope=None)
+    return Block(NoNorm(), attention, NoNorm(), MLP(width=width, hidden=hidden))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from loratrain import user_path
 from loratrain.lora import Adapter
 from loratrain.plugins import Run
-from loratrain.pretrained.tables import PEFT_PREFIX
+from loratrain.pretrained.names import PEFT_PREFIX
 
 
 def as_begun(run: Run, adapter: Adapter, modules: Mapping[str, nn.Module], weights: Mapping[str, Tensor]) -> Adapter:

@@ -1,0 +1,158 @@
+"""Causal self-attention with grouped keys, over packed documents."""
+
+import functools
+from collections.abc import Collection
+
+from torch import Tensor, nn
+
+from loratrain import fused
+from loratrain.fused.attention import Attend, attend_packed
+from loratrain.fused.launching import KernelSizes, UsesKernels
+from loratrain.layers.context import Context
+from loratrain.layers.deferred import Deferred
+from loratrain.layers.norms import NoNorm, Norm
+from loratrain.layers.rope import Rope, apply_rope
+from loratrain.layers.sublayer import Memory, Mixer, Setup, select
+from loratrain.lora import Linear
+
+FP32_BYTES = 4
+
+
+class Attention(Mixer, UsesKernels):
+    token_wise = ("queries_keys_values", "output")
+    keeps_cache = True
+
+    def __init__(
+        self,
+        *,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        rope: Rope | None,
+        window: int = 0,  # how many keys a query sees; 0 for all
+        score_gain: float = 1.0,  # on top of 1 / sqrt(D)
+        q_norm: Norm | None = None,  # of each head
+        k_norm: Norm | None = None,
+        out_norm: Norm | None = None,  # of what is added to the residual stream
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        joined: bool = False,  # q, k and v are stored as one layer
+        transposed: bool = False,  # weights are stored [in, out]
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        self.rope = rope
+        self.window = window
+        self.score_gain = score_gain
+        self.joined = joined
+        self.rotate = fused.rotate
+        self.triton_rope = False
+
+        self.q_norm = q_norm or NoNorm()
+        self.k_norm = k_norm or NoNorm()
+        self.out_norm = out_norm or NoNorm()
+        if joined:
+            self.qkv = Linear(width, (heads + 2 * kv_heads) * head_size, qkv_bias, transposed)
+        else:
+            self.q = Linear(width, heads * head_size, qkv_bias, transposed)
+            self.k = Linear(width, kv_heads * head_size, qkv_bias, transposed)
+            self.v = Linear(width, kv_heads * head_size, qkv_bias, transposed)
+        self.out = Linear(heads * head_size, width, out_bias, transposed)
+
+    def forward(self, x: Deferred, angles: Tensor | None, attend: Attend, keep: Tensor | None) -> Tensor:
+        q, k, v = self.queries_keys_values(x, angles)
+        attended = attend(q, k, v).flatten(1)  # [T, heads * D]
+        return self.output(select(attended, keep))
+
+    def queries_keys_values(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """q [T, heads, D], and k and v [T, kv_heads, D]."""
+        outputs = x.through(self.input_layers(), self.project)
+        by_head = [output.unflatten(1, (-1, self.head_size)) for output in outputs]
+        if self.joined:
+            q, k, v = by_head[0].split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        else:
+            q, k, v = by_head
+        q, k = self.apply_rope(self.q_norm(q), self.k_norm(k), angles)
+        if self.score_gain != 1:
+            q = q * self.score_gain
+        return q, k, v
+
+    def apply_rope(self, q: Tensor, k: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor]:
+        if angles is None:
+            return q, k
+        if self.triton_rope:
+            return fused.triton_rotate(q, k, *angles.unbind(1))
+        return apply_rope(q, angles, self.rotate), apply_rope(k, angles, self.rotate)
+
+    def output(self, attended: Tensor) -> Tensor:
+        (projected,) = self.project([self.out], fused.identity, attended)
+        normed: Tensor = self.out_norm(projected)
+        return normed
+
+    def bind(self, context: Context, layer: int) -> Attend:
+        kernel = context.attention(self.window)
+        if context.cache is not None:
+            return functools.partial(context.cache.attend, layer, context.batch, self.window, kernel)
+        return functools.partial(attend_packed, kernel, context.batch.documents)
+
+    # --- What it says of itself ---
+
+    def input_layers(self) -> list[Linear]:
+        return [self.qkv] if self.joined else [self.q, self.k, self.v]
+
+    def linears(self) -> list[Linear]:
+        return [*self.input_layers(), self.out]
+
+    def configure(self, fast: bool, norm: nn.Module) -> None:
+        super().configure(fast, norm)
+        self.rotate = fused.rotate if fast else fused.rotate_reference
+
+    def kernels_wanted(self) -> KernelSizes:
+        sizes = {"heads": self.heads, "kv_heads": self.kv_heads, "head_size": self.head_size}
+        if self.rope is None:
+            return {"flash": sizes}
+        return {"flash": sizes, "rope": sizes | {"rotary_size": self.rope.size}}
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        self.triton_rope = "rope" in names
+
+    def can_share_prefix(self, max_length: int) -> bool:
+        """Under LongRoPE, a row's own length decides how its first tokens are rotated."""
+        return not (self.rope and self.rope.long and max_length > self.rope.long_after)
+
+    def cache_is_valid(self, lengths: Collection[int]) -> bool:
+        return not (self.rope and self.rope.long and self.rope.long_after + 1 in lengths)
+
+    def cached_values(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+    def flops_per_key(self) -> int:
+        return 12 * self.heads * self.head_size
+
+    def memory(self, setup: Setup) -> Memory:
+        value = setup.value_bytes
+        query = self.heads * self.head_size
+        key = self.kv_heads * self.head_size
+
+        kept = (self.width + query + 2 * key + query) * value  # the input, q, k, v and the output
+        kept += self.heads * FP32_BYTES  # the softmax's denominators
+        kept += self.kept_by_linears(setup)
+        for norm, values in ((self.q_norm, query), (self.k_norm, key), (self.out_norm, self.width)):
+            kept += values * norm.kept_bytes(value, setup.kernels)
+        memory = Memory(
+            kept=kept,
+            working=query * FP32_BYTES + (3 * query + 2 * self.width) * value,  # q's gradient is summed in fp32
+            working_per_key=(4 * key + 2 * query) * value,  # k, v and their gradients, and those for each head
+        )
+        if setup.attention in ("sdpa", "eager"):  # they work by document, with k and v repeated for each head
+            memory.kept += query * value
+            memory.kept_per_key = 2 * query * value
+            memory.working_per_key += 2 * query * value
+            memory.shares_keys = False
+        elif setup.attention == "flash" and 0 < self.window < setup.longest_row:
+            memory.shares_keys = False
+        return memory

@@ -1,0 +1,35 @@
+"""What all the layers of one forward pass share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from loratrain.batch import Batch, Documents
+from loratrain.fused.attention import Attend, eager_attention, sdpa_attention
+from loratrain.fused.flash import FlashAttention
+from loratrain.fused.tiled import TiledAttention
+from loratrain.layers.cache import KeyValueCache
+
+AttentionKernel = Callable[[Documents, int, Tensor], Attend]  # from the documents, a window, and any activation
+ATTENTION: dict[str, AttentionKernel] = {
+    "flash": FlashAttention,
+    "tiled": TiledAttention,
+    "sdpa": sdpa_attention,
+    "eager": eager_attention,
+}
+
+
+@dataclass
+class Context:
+    batch: Batch
+    cache: KeyValueCache | None  # only in decoding
+    kernel: AttentionKernel
+    like: Tensor  # has the activations' dtype and device
+    _by_window: dict[int, Attend] = field(default_factory=dict)
+
+    def attention(self, window: int) -> Attend:
+        """The kernel, set up for this batch's documents. Layers with the same window share it."""
+        if window not in self._by_window:
+            self._by_window[window] = self.kernel(self.batch.documents, window, self.like)
+        return self._by_window[window]

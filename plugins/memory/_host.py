@@ -1,0 +1,48 @@
+"""The host's memory: what this process holds, what is free, and what glibc does with memory that is freed."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+
+def release_freed_memory() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and faults the next in page by page."""
+    trim_threshold = -1  # the options' numbers in malloc.h
+    mmap_threshold = -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def resident_bytes() -> int:
+    if sys.platform != "linux":
+        return 0
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """What the system can give, or less where a container's or a batch job's control group sets a limit."""
+    if not (root / "proc/meminfo").exists():
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = [1024 * _table(root / "proc/meminfo")["MemAvailable:"]]
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):  # version 2, version 1
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / str(level).lstrip("/")
+            limit = folder / ("memory.limit_in_bytes" if controllers else "memory.max")
+            if limit.exists() and limit.read_text().strip().isdigit():
+                used = _table(folder / "memory.stat")  # cached files don't count: they give way
+                free.append(int(limit.read_text()) - used.get("anon", used.get("total_rss", 0)))
+    return min(free)
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
