@@ -1,111 +1,162 @@
-"""Which checkpoint a run goes on from, on any node's disk."""
+"""Which checkpoint a run goes on from, on any node's disk. All ranks must call the functions here together."""
 
 import contextlib
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
 from loratrain import InputError, user_path
-from loratrain.backends.ranks import from_rank
+from loratrain.backends.ranks import Ranks, from_rank, max_over_ranks
 from loratrain.checkpoint import ownership
 from loratrain.checkpoint.folder import RunFolder
 from loratrain.checkpoint.format import Checkpoint, Damaged, State, listed, read_state
-from loratrain.checkpoint.identity import another_run, compare, differing
+from loratrain.checkpoint.identity import Identity, another_run
 from loratrain.config import dotted
-from loratrain.plugins import Run
-from loratrain.plugins.export import reason_to_export
 from loratrain.redaction import safe_settings
 
 
-def newest(run: Run, folder: Path) -> Checkpoint | None:
+@dataclass
+class Start:
+    """With neither field, the run starts from step 0. With both, it has ended and is to export again."""
+
+    checkpoint: Checkpoint | None = None
+    ended: State | None = None  # the result and the settings of this same run, if it has ended here
+
+
+def find_start(
+    identity: Identity,
+    folder: RunFolder,
+    total_steps: int,
+    ranks: Ranks,
+    reason_to_export: Callable[[State], str | None],
+) -> Start:
+    """`reason_to_export` is asked on rank 0, about a run that has ended."""
+    ended = from_rank(0, folder.outcome() if ranks.rank == 0 else None)
+    if ended and _asks_for_nothing_new(identity, total_steps, ended):
+        changes = identity.compare(ended, folder.path, ranks.log)
+        if changes:
+            raise another_run(folder.path, f"a run that has ended, with other settings: {changes}")
+        reason = from_rank(0, reason_to_export(ended) if ranks.rank == 0 else None)
+        return Start(_to_export_again(identity, ended, reason, ranks) if reason else None, ended)
+
+    found = _to_resume(identity, ranks, has_ended=bool(ended))
+    if found:
+        changes = identity.compare(found.state, found.path, ranks.log)
+        if found.state["step"] > total_steps:
+            raise another_run(found.path, f"a step past the {total_steps:,} that --max-steps or --epochs now give")
+        notice = f" notice: {changes}." if changes else ""
+        ranks.log(f"Resuming from {found.path}.{notice}")
+    return Start(found)
+
+
+def _asks_for_nothing_new(identity: Identity, total_steps: int, ended: State) -> bool:
+    same_resume = identity.config.saved()["resume"] in (None, ended["settings"].get("resume"))
+    return same_resume and not identity.config.fresh and total_steps <= ended["total_steps"]
+
+
+def _to_resume(identity: Identity, ranks: Ranks, has_ended: bool) -> Checkpoint | None:
+    """Given again, as at a restart, --fresh and --resume must not throw away the steps that were made since."""
+    config = identity.config
+    try:
+        own = newest_in(identity.folder, identity.folder, ranks)
+    except InputError:
+        if not config.fresh and not config.resume:  # they are the way out of damage
+            raise
+        own = None
+    if config.fresh:
+        return own if own and not has_ended and _is_same_command(identity, own.state) else None
+    if config.resume and not (own and own.state["settings"].get("resume") == config.saved()["resume"]):
+        return checkpoint_at(user_path(config.resume), identity.folder, ranks)
+    return own
+
+
+def _is_same_command(identity: Identity, earlier: State) -> bool:
+    before = dotted(safe_settings(earlier["settings"]))  # an earlier version saved fewer keys, and hid less of a URL
+    return before.items() <= dotted(identity.config.saved()).items() and not identity.differing(earlier)
+
+
+def _to_export_again(identity: Identity, ended: State, reason: str, ranks: Ranks) -> Checkpoint:
+    """The last step's checkpoint; or an earlier one, if training on from there leads to the same end."""
+    folder = identity.folder
+    found = None
+    with contextlib.suppress(InputError):
+        found = newest_in(folder, folder, ranks)
+    ended_early = ended["step"] != ended["total_steps"]
+    if not found or (ended_early and found.state["step"] != ended["step"]):
+        raise InputError(
+            f"{folder} has ended, but {reason}, and step {ended['step']} has no sound checkpoint to export from. "
+            "`loratrain merge` makes model/ from a sound adapter/. To train again, add --fresh."
+        )
+    identity.compare(found.state, found.path, ranks.log)
+    ranks.log(f"{folder} has ended, but {reason}. Exporting again, from {found.path}.")
+    return found
+
+
+def checkpoint_at(path: Path, own_folder: Path, ranks: Ranks) -> Checkpoint:
+    """A checkpoint on rank 0's disk, or the newest in a run folder."""
+    is_run_folder = from_rank(0, (path / "checkpoints").is_dir())
+    found = newest_in(path, own_folder, ranks) if is_run_folder else None
+    if found:
+        return found
+    state = None
+    if ranks.rank == 0:
+        if not (path / "checkpoint.json").exists():
+            raise InputError(f"--resume {path}: no checkpoint there. For an adapter alone, use --model.adapter.")
+        state = read_state(path)
+    is_own = path.resolve().parent == (own_folder / "checkpoints").resolve()
+    state, is_own = from_rank(0, (state, is_own))
+    return Checkpoint(path, state, 0, is_own)
+
+
+@dataclass
+class _Reading:
+    step: int
+    rank: int  # that has the checkpoint on its disk
+    path: Path
+    state: State | None = None
+    damage: str = ""
+
+
+def newest_in(folder: Path, own_folder: Path, ranks: Ranks) -> Checkpoint | None:
     """The newest sound checkpoint on any node's disk: after a restart, another node may be the first."""
-    is_own = from_rank(0, folder.resolve() == run.folder.resolve())
-    own = listed(folder) if os.environ["LOCAL_RANK"] == "0" else {}
-    damaged: list[tuple[int, Path, str]] = []
-    while True:
-        best = torch.tensor((max(own, default=-1) + 1) * run.world_size - 1 - run.rank)  # of equals, the lowest rank
-        dist.all_reduce(best, dist.ReduceOp.MAX)
-        if best < 0:
-            break
-        step, rank = int(best) // run.world_size, run.world_size - 1 - int(best) % run.world_size
-        found: State | str = ""
-        if run.rank == rank:
-            try:
-                found = read_state(own[step])
-            except Damaged as error:
-                found = str(error)
-        found, path = from_rank(rank, (found, own.get(step)))
-        own.pop(step, None)
-        if isinstance(found, dict):
-            for holder, broken, problem in damaged:
-                run.log(f"warning: {problem} Falling back to step {step}.")
-                if is_own and holder == run.rank:
-                    target = broken.with_name(f"damaged-{broken.name}")
-                    broken.rename(ownership.unused(target.parent, target.name) if target.exists() else target)
-            return Checkpoint(path, found, rank, is_own)
-        damaged.append((rank, path, found))
+    is_own = from_rank(0, folder.resolve() == own_folder.resolve())
+    unread = listed(folder) if os.environ["LOCAL_RANK"] == "0" else {}
+    damaged: list[_Reading] = []
+    while reading := _read_newest(unread, ranks):
+        if reading.state is None:
+            damaged.append(reading)
+            continue
+        for other in damaged:
+            ranks.log(f"warning: {other.damage} Falling back to step {reading.step}.")
+            if is_own and other.rank == ranks.rank:
+                _rename_as_damaged(other.path)
+        return Checkpoint(reading.path, reading.state, reading.rank, is_own)
     if damaged:
-        raise InputError(f"{damaged[0][2]} There is no sound one before it. To start again, add --fresh.")
+        raise InputError(f"{damaged[0].damage} There is no sound one before it. To start again, add --fresh.")
     return None
 
 
-def named(run: Run, path: Path) -> Checkpoint:
-    """A checkpoint on rank 0's disk, or the newest in a run folder."""
-    if from_rank(0, (path / "checkpoints").is_dir()) and (found := newest(run, path)):
-        return found
-    if not run.rank and not (path / "checkpoint.json").exists():
-        raise InputError(f"--resume {path}: no checkpoint there. For an adapter alone, use --model.adapter.")
-    is_own = path.resolve().parent == (run.folder / "checkpoints").resolve()
-    return Checkpoint(path, *from_rank(0, None if run.rank else (read_state(path), 0, is_own)))
+def _read_newest(unread: dict[int, Path], ranks: Ranks) -> _Reading | None:
+    """Takes the highest step out of all ranks' `unread`. The lowest rank that has it reads it for all."""
+    (step,) = max_over_ranks([max(unread, default=-1)])
+    if step < 0:
+        return None
+    path = unread.pop(step, None)
+    (minus_reader,) = max_over_ranks([-ranks.rank if path else -ranks.world_size])
+    reader = -minus_reader
+    own = None
+    if path and ranks.rank == reader:
+        try:
+            own = _Reading(step, reader, path, state=read_state(path))
+        except Damaged as error:
+            own = _Reading(step, reader, path, damage=str(error))
+    reading: _Reading = from_rank(reader, own)
+    return reading
 
 
-def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
-    """The checkpoint to go on from, and the status of a run that has ended here. Both, if it is to export again."""
-    config, settings = run.config, run.config.saved()
-    ended = from_rank(0, None if run.rank else folder.outcome())
-    same_start = ended and not config.fresh and settings["resume"] in (None, ended["settings"].get("resume"))
-    if same_start and run.total_steps <= ended["total_steps"]:
-        if retuned := compare(ended, run, folder.path):
-            raise another_run(folder.path, f"a run that has ended, with other settings: {retuned}")
-        if reason := from_rank(0, None if run.rank else reason_to_export(run, ended)):
-            return _to_export_again(run, ended, reason)
-        run.step, run.result = ended["step"], {key: value for key, value in ended.items() if key != "settings"}
-        return None, ended["status"]
-    found = None
-    with contextlib.suppress(*[InputError] * bool(config.fresh or config.resume)):  # they are the way out of damage
-        found = newest(run, folder.path)
-    # Given again, as at a restart, --fresh and --resume must not throw away the steps that were made since.
-    earlier = found.state if found else {"settings": {}}
-    if config.fresh:
-        # An earlier version saved fewer keys, and hid less of a URL.
-        before = dotted(safe_settings(earlier["settings"]))
-        same_settings = bool(before) and before.items() <= dotted(settings).items()
-        if ended or not same_settings or differing(earlier, run):
-            return None, None
-    elif config.resume and earlier["settings"].get("resume") != settings["resume"]:
-        found = named(run, user_path(config.resume))
-    if found:
-        retuned = compare(found.state, run, found.path)
-        if found.state["step"] > run.total_steps:
-            raise another_run(found.path, f"a step past the {run.total_steps:,} that --max-steps or --epochs now give")
-        run.log(f"Resuming from {found.path}." + f" notice: {retuned}." * bool(retuned))
-    return found, None
-
-
-def _to_export_again(run: Run, ended: State, why: str) -> tuple[Checkpoint, str | None]:
-    found = None
-    with contextlib.suppress(InputError):
-        found = newest(run, run.folder)
-    is_last = found and found.state["step"] == ended["step"]
-    if not found or not (is_last or ended["step"] == ended["total_steps"]):  # an early end can't be found again
-        raise InputError(
-            f"{run.folder} has ended, but {why}, and step {ended['step']} has no sound checkpoint to export from. "
-            "`loratrain merge` makes model/ from a sound adapter/. To train again, add --fresh."
-        )
-    compare(found.state, run, found.path)
-    run.total_steps = ended["total_steps"]
-    run.result["exporting_step"] = ended.get("exporting_step", ended.get("exported_step", ended["step"]))
-    run.log(f"{run.folder} has ended, but {why}. Exporting again, from {found.path}.")
-    return found, ended["status"] if is_last else None
+def _rename_as_damaged(path: Path) -> None:
+    target = path.with_name(f"damaged-{path.name}")
+    if target.exists():
+        target = ownership.unused(target.parent, target.name)
+    path.rename(target)

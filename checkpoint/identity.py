@@ -1,14 +1,14 @@
 """What makes a run the same run, and the refusal of a checkpoint that is another's."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from loratrain import InputError
 from loratrain.backends.ranks import from_rank
 from loratrain.checkpoint.format import State
-from loratrain.config import differences, dotted
-from loratrain.plugins import Run
-from loratrain.prepare.storage import sha256
-from loratrain.pretrained import Network, fingerprint
+from loratrain.config import Config, differences, dotted
 from loratrain.redaction import safe_settings
 
 # What must stay the same for a run to go on, with the settings that can change it.
@@ -22,88 +22,119 @@ FINGERPRINTS = {
 }
 
 
-def fingerprints(run: Run, network: Network) -> dict[str, str]:
-    config, uses = run.config, run.task.steps_per_batch
+def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: tuple[int, int]) -> dict[str, str]:
+    """One text for each of FINGERPRINTS. `model`, `data` and `adapter` are theirs; `part` is that of each step."""
+    quantisation: str = config.quant.type
+    if config.quant.type in ("nf4", "fp4") and not config.quant.double:
+        quantisation += ", single"
+    task = type(config.objective).__name__
+    if config.objective.steps_per_batch > 1:
+        task += f", {config.objective.steps_per_batch} steps a batch"
+    order = f"{config.batch_size} a step, seed {config.data_seed}"
+    if config.data.stream:
+        order += ", streamed"
+    if part[1] > 1:
+        order += f", part {part[0]} of {part[1]}"
     return {
-        "model": fingerprint(run.origin.base, network.from_files),
-        "quantisation": config.quant.type + ", single" * (config.quant.type[-1] == "4" and not config.quant.double),
-        "task": type(config.objective).__name__ + f", {uses} steps a batch" * (uses > 1),
-        "data": run.dataset.fingerprint(),
-        "order": f"{config.batch_size} a step, seed {config.data_seed}{', streamed' * config.data.stream}"
-        + f", part {run.part[0]} of {run.part[1]}" * (run.part[1] > 1),
-        "adapter": network.adapter.fingerprint() if network.adapter else "",
+        "model": model,
+        "quantisation": quantisation,
+        "task": task,
+        "data": data,
+        "order": order,
+        "adapter": adapter,
     }
 
 
-def checksums(run: Run) -> dict[str, str | None]:
-    """Of the weights that a run starts from. Checkpoints of earlier versions have none. `with_base` adds the base's."""
-    adapter = run.origin.adapter
-    return {"adapter": sha256(adapter.require("adapter_model.safetensors"))[:32] if adapter else None}
+@dataclass(frozen=True)
+class Identity:
+    """This run, as it is compared with an earlier one. All ranks must call the methods together.
+
+    `earlier` is a result with its settings, or a checkpoint's state.
+    """
+
+    config: Config
+    folder: Path
+    fingerprints: dict[str, str]  # those of FINGERPRINTS, and under "optimizer" the plugins that build one, if any
+    labels: Any  # a classifier's, by number
+    checksums: dict[str, str | None]  # of the weights that the run starts from, as far as they are known
+    base_checksum: Callable[[], str | None]  # waits until rank 0 has read the base
+
+    def differing(self, earlier: State, but_for: str | None = None) -> str | None:
+        """The first part in which this run is not the earlier one."""
+        for part in (*FINGERPRINTS, "optimizer"):
+            if part != but_for and earlier["fingerprints"].get(part) != self.fingerprints.get(part):
+                return part
+        result = _result_in(earlier)
+        if labels_in(result) != self.labels:
+            return "task"
+        before: dict[str, str | None] = result.get("checksums", {})
+        now = dict(self.checksums)
+        if "model" in before:
+            now["model"] = self.base_checksum() or now.get("model")
+        now = from_rank(0, now)
+        for part, checksum in before.items():
+            if now.get(part) not in (None, checksum):
+                return part
+        return None
+
+    def compare(self, earlier: State, where: Path, log: Callable[[str], None]) -> str:
+        """Refuses what can't be continued. Returns the changes that only bend the loss curve."""
+        is_older = "checksums" not in _result_in(earlier)  # its version read some rows wrongly
+        part = self.differing(earlier)
+        if part == "data" and is_older and not self._changes(earlier, FINGERPRINTS["data"]):
+            self._allow_other_tokens(where, log)
+            part = self.differing(earlier, but_for="data")
+        if part:
+            raise another_run(where, self._describe_difference(earlier, part))
+
+        harmless = ["optim.", "lora.dropout", "seed", self._task_prefix()]
+        harmless += [f"{plugin}." for plugin in self.fingerprints.get("optimizer", "").split()]
+        if is_older:  # it has no checksum of the adapter that it began from
+            harmless.append("model.adapter")
+        return self._changes(earlier, tuple(harmless))
+
+    def _describe_difference(self, earlier: State, part: str) -> str:
+        if part == "optimizer":
+            before = _optimizer_in(earlier["fingerprints"])
+            now = _optimizer_in(self.fingerprints)
+            return f"another run, whose optimizer differs: it was {before}, and is now {now}"
+        if part == "adapter" and earlier["fingerprints"][part] == self.fingerprints[part]:
+            return "a run that began from another --model.adapter, or from other weights in it"
+        prefixes = ("task", self._task_prefix()) if part == "task" else FINGERPRINTS[part]
+        source = {"data": "--data.path", "model": "--model.name"}.get(part, "a file or a variable")
+        cause = self._changes(earlier, prefixes) or f"the content of {source} has changed"
+        return f"another run, whose {part} differs: {cause}"
+
+    def _changes(self, earlier: State, prefixes: tuple[str, ...]) -> str:
+        """In words, for the settings whose keys start so."""
+        changed = differences(dotted(safe_settings(earlier["settings"])), dotted(self.config.saved()))
+        return "; ".join(change for key, change in changed.items() if key.startswith(prefixes))
+
+    def _task_prefix(self) -> str:
+        return f"{Path(self.config.task).stem}."
+
+    def _allow_other_tokens(self, where: Path, log: Callable[[str], None]) -> None:
+        """Nothing tells corrected rows from edited ones, so the user has to ask for this."""
+        cause = "the content of --data.path has changed, or this version corrects how some of its rows are read"
+        if not self.config.resume:
+            raise InputError(
+                f"{where} was trained on other tokens: {cause}. To go on with today's, add --resume {self.folder}; "
+                "to start again, --fresh."
+            )
+        log(f"notice: the run goes on with other tokens: {cause}. It may have seen rows that are now held out.")
 
 
-def with_base(run: Run, seconds: float | None = None) -> dict[str, str | None]:
-    """The run's checksums, once its base is read."""
-    found: dict[str, str | None] = run.result.setdefault("checksums", {})
-    if run.base_checksum and (checksum := run.base_checksum.get(seconds)):
-        found["model"] = checksum
-    return found
+def labels_in(result: State) -> Any:
+    return result.get("head", {}).get("id2label")
 
 
 def _result_in(earlier: State) -> State:
-    """`earlier` is a result, or a checkpoint's state, which holds the result so far."""
+    """A checkpoint's state holds the result so far."""
     return earlier["result"] if "format_version" in earlier else earlier
 
 
-def differing(earlier: State, run: Run, but_for: str | None = None) -> str | None:
-    """The first part of FINGERPRINTS in which this run is not the earlier one. All ranks must call it."""
-    for part in FINGERPRINTS:
-        if part != but_for and earlier["fingerprints"][part] != run.result["fingerprints"][part]:
-            return part
-    result = _result_in(earlier)
-    labels = [one.get("head", {}).get("id2label") for one in (result, run.result)]
-    if labels[0] != labels[1]:
-        return "task"
-    before: dict[str, str | None] = result.get("checksums", {})
-    now = from_rank(0, with_base(run) if "model" in before else run.result.get("checksums", {}))
-    for part, checksum in before.items():
-        if now.get(part) not in (None, checksum):
-            return part
-    return None
-
-
-def compare(earlier: State, run: Run, where: Path) -> str:
-    """Refuses what can't be continued. Returns the changes that only bend the loss curve."""
-    changed = differences(dotted(safe_settings(earlier["settings"])), dotted(run.config.saved()))
-
-    def changes(starts: tuple[str, ...]) -> str:
-        return "; ".join(change for key, change in changed.items() if key.startswith(starts))
-
-    task = f"{Path(run.config.task).stem}."
-    is_older = "checksums" not in _result_in(earlier)  # its version read some rows wrongly
-    part = differing(earlier, run)
-    if part == "data" and is_older and not changes(FINGERPRINTS["data"]):
-        _allow_other_tokens(run, where)
-        part = differing(earlier, run, but_for="data")
-    if part == "adapter" and earlier["fingerprints"][part] == run.result["fingerprints"][part]:
-        raise another_run(where, "a run that began from another --model.adapter, or from other weights in it")
-    if part:
-        starts = ("task", task) if part == "task" else FINGERPRINTS[part]
-        sources = {"data": "--data.path", "model": "--model.name"}
-        cause = changes(starts) or f"the content of {sources.get(part, 'a file or a variable')} has changed"
-        raise another_run(where, f"another run, whose {part} differs: {cause}")
-    unchecked = ("model.adapter",) if is_older else ()
-    return changes(("optim.", "lora.dropout", "seed", task, *unchecked))
-
-
-def _allow_other_tokens(run: Run, where: Path) -> None:
-    """Nothing tells corrected rows from edited ones, so the user has to ask for this."""
-    cause = "the content of --data.path has changed, or this version corrects how some of its rows are read"
-    if not run.config.resume:
-        raise InputError(
-            f"{where} was trained on other tokens: {cause}. To go on with today's, add --resume {run.folder}; "
-            "to start again, --fresh."
-        )
-    run.log(f"notice: the run goes on with other tokens: {cause}. It may have seen rows that are now held out.")
+def _optimizer_in(fingerprints: dict[str, str]) -> str:
+    return f"that of the plugin {fingerprints['optimizer']}" if "optimizer" in fingerprints else "the built-in AdamW"
 
 
 def another_run(where: Path, what: str) -> InputError:

@@ -33,9 +33,10 @@ def refuse_foreign(folder: Path, names: Iterable[str] = NAMES) -> None:
     """Before anything is written: none of `names` in the folder may be someone else's."""
     present = [folder / name for name in names if os.path.lexists(folder / name)]
     foreign = [path for path in present if not is_ours(path)]
+    settings = folder / "config.yaml"
     if _holds_a_run(folder):
         foreign = [path for path in foreign if not _may_be_damaged(path)]
-    elif (settings := folder / "config.yaml") in present and is_ours(settings):  # a copy, to be edited and used
+    elif settings in present and is_ours(settings):  # a copy, to be edited and used
         foreign.append(settings)
     if foreign:
         listed = ", ".join(path.name for path in foreign)

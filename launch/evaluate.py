@@ -11,11 +11,12 @@ from typing import Any, Literal
 import torch
 from tqdm import tqdm
 
-from loratrain import InputError, RunError, train, user_path
+from loratrain import InputError, RunError, user_path
 from loratrain.config import Config, differences, dotted
 from loratrain.launch import trained
+from loratrain.plugins import Run, _scoring
 from loratrain.plugins._loading import load
-from loratrain.prepare.dataset import Dataset, prepare
+from loratrain.prepare.dataset import Dataset, Rows, prepare
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import as_json
 
@@ -42,15 +43,16 @@ def check_split(config: EvalConfig, origin: Origin, dataset: Dataset, is_a_run: 
     record = origin.training_record()
     if record.get("fingerprints", {}).get("data") in (None, dataset.fingerprint()):
         return
-    before, now = dotted(record.get("settings", {})), dotted(config.saved())
+    before = dotted(record.get("settings", {}))
+    now = dotted(config.saved())
     changed = {
         key: change
         for key, change in differences(before, now).items()
         if key.startswith(("data.", "split.", "seed")) and key not in BESIDE_THE_SPLIT
     }
-    names_before, names_now = ({Path(path).name for path in side.get("data.path", ())} for side in (before, now))
     has_own_file = f"data.{config.only}_path" in changed and now[f"data.{config.only}_path"]
-    if has_own_file or (not is_a_run and names_before.isdisjoint(names_now)):
+    is_other_data = not is_a_run and _file_names(before).isdisjoint(_file_names(now))
+    if has_own_file or is_other_data:
         dataset.report.append("notice: these are not the rows that training held out. It may have seen some of them.")
         return
     causes = "; ".join(changed.values())
@@ -63,44 +65,61 @@ def check_split(config: EvalConfig, origin: Origin, dataset: Dataset, is_a_run: 
     )
 
 
+def _file_names(settings: dict[str, Any]) -> set[str]:
+    return {Path(path).name for path in settings.get("data.path", ())}
+
+
 @torch.no_grad()
 def score(argv: Sequence[str], prog: str) -> Any:
+    config = _read_settings(argv, prog)
+    is_a_run = config.model.adapter is not None and trained.is_run(user_path(config.model.adapter))
+    run = trained.start(config)
+    run.dataset = prepare(config, run.origin)
+    if config.only != "all":
+        check_split(config, run.origin, run.dataset, is_a_run)
+    rows: Rows = run.dataset.train if config.only == "all" else getattr(run.dataset, config.only)
+    if not rows:
+        raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
+    if run.rank == 0:
+        print("\n".join(line for line in run.dataset.report if not line.startswith("Using")), file=sys.stderr)
+    _check_task(run)
+    config.data.max_length = run.dataset.encoder.max_length
+    load(run)
+
+    hidden = None if run.rank == 0 else True  # None shows it only on a terminal
+    with tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=hidden) as bar:
+        scores = _scoring.score(run, rows, after_pass=lambda batch: bar.update(len(batch.examples) * run.world_size))
+    assert scores, "nothing cancels it"
+    if not math.isfinite(scores.metrics["loss"]):
+        raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
+    return as_json(scores.metrics | {"rows": len(rows), "scored": scores.units})
+
+
+def _read_settings(argv: Sequence[str], prog: str) -> EvalConfig:
     config = trained.parse_command(argv, prog, EvalConfig)
-    if "task" not in config.given:  # a classifier without its run folder names its task by its head
-        head, task_name = (origin := Origin(config)).head, "sft"
-        if head:
-            from_pairs = origin.about.get("settings", {}).get("task") == "reward"
-            task_name = "reward" if from_pairs else "classification" if len(head.labels) > 1 else "regression"
-        config = trained.parse_command([*argv, "--task", task_name], prog, EvalConfig)
-    if config.only == "all":
+    if "task" not in config.given:
+        config = trained.parse_command([*argv, "--task", _task_of(Origin(config))], prog, EvalConfig)
+    if config.only == "all":  # nothing is held out, so that the training split is all of --data.path
         if not config.data.path:
             raise InputError("There is nothing to score. Give --data.path.")
         config.split.val = config.split.test = 0
+        config.split.stratify = None
         config.data.val_path = config.data.test_path = ()
-        config.split.stratify, config.data.stream = None, False
-    is_a_run = bool(config.model.adapter) and trained.is_run(user_path(config.model.adapter or ""))
-    run, task = trained.start(config), config.objective
-    dataset = run.dataset = prepare(config, run.origin)
-    if config.only != "all":
-        check_split(config, run.origin, dataset, is_a_run)
-    if not (rows := dataset.train if config.only == "all" else getattr(dataset, config.only)):
-        raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
-    if run.rank == 0:
-        print("\n".join(line for line in dataset.report if not line.startswith("Using")), file=sys.stderr)
-    if bool((head := task.head(run)) and head.classifies) != bool(run.origin.head):
-        raise InputError(f"This is a classifier, and --task is {config.task}. Give the task that made it.")
-    config.data.max_length = dataset.encoder.max_length
-    load(run)
+        config.data.stream = False
+    return config
 
-    sums: dict[str, torch.Tensor] = {}
-    units = 0
-    with tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=True if run.rank else None) as bar:
-        for step in task.steps(run, run.loader.evaluation(rows), training=False):
-            units += sum(map(task.units, step.examples))
-            for batch in step.passes:
-                train.forward(run, batch, sums)
-                bar.update(len(batch.examples) * run.world_size)
-    metrics = task.summarise(train.mean_over_ranks(sums, units))
-    if not math.isfinite(metrics["loss"]):
-        raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
-    return as_json(metrics | {"rows": len(rows), "scored": units})
+
+def _task_of(origin: Origin) -> str:
+    """A classifier without its run folder names its task by its head."""
+    if not origin.head:
+        return "sft"
+    if origin.about.get("settings", {}).get("task") == "reward":
+        return "reward"
+    return "classification" if len(origin.head.labels) > 1 else "regression"
+
+
+def _check_task(run: Run) -> None:
+    head = run.task.head(run)
+    task_classifies = head is not None and head.classifies
+    if task_classifies != bool(run.origin.head):
+        raise InputError(f"This is a classifier, and --task is {run.config.task}. Give the task that made it.")

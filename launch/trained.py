@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loratrain import printable, train
 from loratrain.arguments import Extended, parse
+from loratrain.backends.ranks import meet
 from loratrain.config import Config
 from loratrain.plugins import Run
 from loratrain.prepare.origin import Origin
@@ -13,49 +14,60 @@ from loratrain.prepare.origin import Origin
 
 def parse_command(argv: Sequence[str], prog: str, kind: type[Extended]) -> Extended:
     """A folder may come first: a run, whose settings then apply, an adapter, or a model."""
-    argv, results = list(argv), ("adapter", "model")
-    if argv and not argv[0].startswith("-") and "=" not in Path(argv[0]).name:
-        folder = argv.pop(0)
-    else:  # a run's config.yaml, or its --output-dir, stands for its result too, and not for its base
-        config = parse(argv, prog, kind)
-        named = [Path(word.removeprefix("--config=")).parent for word in argv if word.endswith("config.yaml")]
-        named += [config.folder()] * bool(config.output_dir)
-        folder = next((str(run) for run in named if is_run(run)), "")
-        if not folder or any(word.lstrip("-").startswith("model.adapter") for word in argv):
-            return config
-    if not is_run(Path(folder)):
-        return parse(["--model.adapter", folder, *argv], prog, kind)
+    flags = list(argv)
+    if flags and _is_a_folder_name(flags[0]):
+        folder = flags.pop(0)
+        if is_run(Path(folder)):
+            return _parse_for_run(folder, flags, prog, kind)
+        return parse(["--model.adapter", folder, *flags], prog, kind)
+
+    config = parse(flags, prog, kind)
+    run_folder = _run_named_by(flags, config)
+    names_an_adapter = any(word.lstrip("-").startswith("model.adapter") for word in flags)
+    if run_folder is None or names_an_adapter:
+        return config
+    return _parse_for_run(str(run_folder), flags, prog, kind)
+
+
+def _is_a_folder_name(word: str) -> bool:
+    """As against a flag, or a key=value word."""
+    return not word.startswith("-") and "=" not in Path(word).name
+
+
+def _run_named_by(flags: list[str], config: Config) -> Path | None:
+    """A run's config.yaml, or its --output-dir, stands for its result too, and not for its base."""
+    folders = [Path(word.removeprefix("--config=")).parent for word in flags if word.endswith("config.yaml")]
+    if config.output_dir:
+        folders.append(config.folder())
+    return next(filter(is_run, folders), None)
+
+
+def _parse_for_run(folder: str, flags: list[str], prog: str, kind: type[Extended]) -> Extended:
+    of_run = ["--config", str(Path(folder, "config.yaml")), "--model.adapter", folder]
+    if Path(folder, "model").is_dir() and not Path(folder, "adapter").is_dir():  # the merged model is not quantised
+        of_run.append("quant.type=none")
     # The result has the tokenizer and the template as trained, and knows its base from wherever it is used.
-    only_merged = [name for name in results if Path(folder, name).is_dir()] == ["model"]
-    flags = [
-        "--config",
-        str(Path(folder, "config.yaml")),
-        "--model.adapter",
-        folder,
-        *["quant.type=none"] * only_merged,
-    ]
-    flags += [f"{key}=None" for key in ("data.tokenizer", "data.chat_template", "output_dir")]
-    config = parse([*flags, *argv], prog, kind)
-    if getattr(config, "only", "all") == "all":  # the run's own splits depend on it
-        config = parse([*flags, "data.max_samples=None", *argv], prog, kind)
-    config.given -= set() if any("model.name" in word for word in argv) else {"model.name"}
+    of_run += ["data.tokenizer=None", "data.chat_template=None", "output_dir=None"]
+    config = parse([*of_run, *flags], prog, kind)
+    if getattr(config, "only", "all") == "all":  # --data.max-samples is kept only to find the run's own splits again
+        config = parse([*of_run, "data.max_samples=None", *flags], prog, kind)
+    if not any("model.name" in word for word in flags):
+        config.given.discard("model.name")
     return config
 
 
 def is_run(folder: Path) -> bool:
-    has = {
-        name
-        for name in ("config.yaml", "result.json", "config.json", "adapter_config.json")
-        if (folder / name).is_file()
-    }
-    return has == {"config.yaml", "result.json"}
+    has_run_files = all((folder / name).is_file() for name in ("config.yaml", "result.json"))
+    has_weights = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return has_run_files and not has_weights
 
 
 def start(config: Config) -> Run:
-    run = train.join(config, train.meet())
-    run.origin, run.trains = Origin(config), False
-    model, quant = config.model, config.quant.type
+    run = train.join(config, meet())
+    run.origin = Origin(config)
+    run.trains = False
     if run.rank == 0:
-        used = f"Model: {model.name}{f' in {quant}' * (quant != 'none')}, with {model.adapter or 'no adapter'}."
+        quantised = "" if config.quant.type == "none" else f" in {config.quant.type}"
+        used = f"Model: {config.model.name}{quantised}, with {config.model.adapter or 'no adapter'}."
         print(printable(used), file=sys.stderr)
     return run

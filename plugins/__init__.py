@@ -6,11 +6,13 @@ No torch here: `loratrain preview` loads plugins and tasks for their flags.
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from loratrain import InputError
 from loratrain.plugins import _results
@@ -19,6 +21,7 @@ from loratrain.redaction import hidden
 if TYPE_CHECKING:
     import torch
 
+    from loratrain.backends.ranks import Ranks
     from loratrain.config import Config
     from loratrain.data import Batch, Loader, Step
     from loratrain.model import Architecture
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
     from loratrain.pretrained.weights import Checksum
 
 STOP_STATUSES = ("finished", "early_stopped", "approved", "rejected", "preempted")  # a later one overrules
+
+
+def outside_on_gradients(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise InputError("A plugin can call run.get_gradients() and run.set_gradients() only in on_gradients.")
 
 
 @dataclass
@@ -60,7 +67,7 @@ class Run:
     attention: str = field(default="sdpa", kw_only=True)  # the kind that --speed.attention came to
     kernels: frozenset[str] = field(default=frozenset(), kw_only=True)  # Triton kernels that passed their checks
     base_dtype: torch.dtype | None = field(default=None, kw_only=True)  # of frozen weights, if it is not `dtype`
-    # on_optimizer
+    # on_optimizer, which comes after build_optimizer
     model: torch.nn.Module = field(init=False)  # wrapped: all ranks must call it, equally often
     loader: Loader = field(init=False)  # deals examples to the ranks, and packs them
     own_weights: Callable[[], list[torch.Tensor]] = field(init=False)  # this rank's part of what is trained
@@ -68,6 +75,9 @@ class Run:
     set_weights: Callable[[dict[str, torch.Tensor]], None] = field(init=False)  # likewise
     # on_start
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # plugins' own: rank 0's are saved, and come back
+    # only within on_gradients: whole and by name, and all ranks must call them
+    get_gradients: Callable[..., dict[str, torch.Tensor]] = field(init=False)  # copies; of all, or of the names given
+    set_gradients: Callable[[dict[str, torch.Tensor]], None] = field(init=False)
 
     wants_save: bool = False
     wants_stop: str | None = None
@@ -75,6 +85,10 @@ class Run:
     base_checksum: Checksum | None = field(default=None, kw_only=True)  # on rank 0, of a base that has files
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after every on_end
     end: Callable[[str], None] = field(init=False)  # writes result.json and calls on_end, for a plugin that must exit
+
+    def __post_init__(self) -> None:
+        self.get_gradients = outside_on_gradients
+        self.set_gradients = outside_on_gradients
 
     @property
     def task(self) -> Task:
@@ -95,6 +109,12 @@ class Run:
         """What result.json holds if the run ends now."""
         counts = {"step": self.step, "total_steps": self.total_steps, "ranks": self.world_size}
         return {"status": status} | counts | self.result
+
+    def place(self) -> Ranks:
+        """This process's place among the ranks, for backends/ and checkpoint/, which know nothing of the Run."""
+        from loratrain.backends.ranks import Ranks
+
+        return Ranks(self.rank, self.world_size, self.device, self.log)
 
     def log(self, text: str) -> None:
         """Prints on rank 0, above the progress bar."""
@@ -129,18 +149,32 @@ class Plugin:
     def on_model(self, run: Run, model: torch.nn.Module) -> None:
         """The adapters are in; the base is still as stored, and the backend has not wrapped it. All ranks."""
 
+    def build_optimizer(self, run: Run, weights: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer | None:
+        """May return an optimizer over all of `weights`, in place of AdamW. All ranks."""
+        return None
+
     def on_optimizer(self, run: Run, optimizer: torch.optim.Optimizer) -> None:
         """The model is wrapped, and no checkpoint is loaded yet. All ranks."""
 
     def on_start(self, run: Run) -> None:
         """After the resume, if any; just before the first step."""
 
+    def on_pass(self, run: Run, batch: Batch, outputs: dict[str, torch.Tensor]) -> None:
+        """After each training pass's backward, with this rank's batch and the task's sums over it. All ranks."""
+
+    def on_gradients(self, run: Run) -> None:
+        """The step's gradients are summed over passes and ranks, and not yet clipped. All ranks."""
+
     def on_step(self, run: Run, metrics: dict[str, float]) -> Mapping[str, float] | None:
         """After each step, with metrics reduced over the ranks. May add to them, or return more."""
         return None
 
+    def build_metrics(self, run: Run) -> Mapping[str, float] | None:
+        """May return more metrics for each validation. All ranks, so it can call the model."""
+        return None
+
     def on_eval(self, run: Run, metrics: dict[str, float]) -> Mapping[str, float] | None:
-        """After each validation. Likewise."""
+        """After each validation. May add to its metrics, or return more."""
         return None
 
     def on_save(self, run: Run, path: Path) -> None:
@@ -165,8 +199,20 @@ class Plugin:
 
 
 HOOKS = [name for name in vars(Plugin) if name.startswith(("on_", "build_", "choose_"))]
-ALL_RANK_HOOKS = ("on_plan", "build_model", "on_model", "on_optimizer")
-LOOP_HOOKS = ("on_step", "on_eval", "on_save", "on_stop")  # there may be steps that no checkpoint has yet
+ALL_RANK_HOOKS = (
+    "build_model",
+    "on_plan",
+    "on_model",
+    "build_optimizer",
+    "on_optimizer",
+    "on_pass",
+    "on_gradients",
+    "build_metrics",
+)
+# In these there may be steps that no checkpoint has yet.
+LOOP_HOOKS = ("on_pass", "on_gradients", "on_step", "build_metrics", "on_eval", "on_save", "on_stop")
+# Plugins that are older than these hooks may have helpers of the same names.
+LATER_HOOKS = ("build_optimizer", "build_metrics")
 
 
 class Task(Plugin):
@@ -224,40 +270,103 @@ class Hooks:
         self.warned: set[str] = set()
         self.misuse: InputError | None = None  # in one of LOOP_HOOKS; the loop raises it once it has saved
 
+    def implementers(self, hook: str) -> list[str]:
+        """The names of the plugins that have this hook."""
+        return [
+            name for name, plugin in self.plugins.items() if _overrides(plugin, hook) and not _is_helper(plugin, hook)
+        ]
+
     def is_implemented(self, hook: str) -> bool:
-        return any(getattr(type(plugin), hook) is not getattr(Plugin, hook) for plugin in self.plugins.values())
+        return bool(self.implementers(hook))
+
+    @functools.cached_property
+    def implemented(self) -> frozenset[str]:
+        """For the hooks that would be called too often to ask each time."""
+        return frozenset(filter(self.is_implemented, HOOKS))
+
+    def notices(self) -> list[str]:
+        notices = []
+        for name, plugin in self.plugins.items():
+            for hook in LATER_HOOKS:
+                if _is_helper(plugin, hook) and callable(getattr(plugin, hook)):
+                    arguments = ", ".join(inspect.signature(getattr(Plugin, hook)).parameters)
+                    notices.append(f"in the plugin {name}, {hook} is not called: the hook's arguments are {arguments}.")
+        return notices
 
     def __call__(self, hook: str, *arguments: Any) -> list[Any]:
         """Returns the results that are not None. The metrics that plugins add go into the dict that was given."""
+        return list(self.results(hook, *arguments).values())
+
+    def results(self, hook: str, *arguments: Any) -> dict[str, Any]:
+        """By the plugin's name."""
         results = {}
-        failure = None
-        plugins = list(self.plugins.items())
-        if hook in _results.METRIC_HOOKS:
-            plugins.sort(key=lambda item: item[1].reads_metrics)
-        for name, plugin in plugins:
-            if self.run.rank and not plugin.all_ranks and hook not in ALL_RANK_HOOKS:
-                continue
+        failures = []
+        for name, plugin in self.to_call(hook):
             try:
                 result = _results.call(name, plugin, hook, self.run, *arguments)
             except Exception as error:
                 if plugin.best_effort:
                     self.warn_once(name, hook, error)
                 elif isinstance(error, _results.Misuse) and hook in LOOP_HOOKS:
-                    self.misuse = self.misuse or error
-                    self.run.request_stop("preempted")
+                    self.stop_for(error)
                 elif hook == "on_end":  # the other plugins still get their turn
-                    failure = failure or error
+                    failures.append(error)
                 else:
                     raise
             else:
                 if result is not None:
                     results[name] = result
-        if failure:
-            raise failure
+        if failures:
+            raise failures[0]
         _results.refuse_rivals(hook, results)
-        return list(results.values())
+        return results
+
+    def to_call(self, hook: str) -> list[tuple[str, Plugin]]:
+        plugins = [(name, plugin) for name, plugin in self.plugins.items() if not _is_helper(plugin, hook)]
+        if self.run.rank != 0 and hook not in ALL_RANK_HOOKS:
+            plugins = [(name, plugin) for name, plugin in plugins if plugin.all_ranks]
+        if hook in _results.METRIC_HOOKS:
+            plugins.sort(key=lambda item: item[1].reads_metrics)
+        return plugins
+
+    def more_metrics(self, taken: Collection[str]) -> dict[str, float]:
+        """What build_metrics returns. The names get the val_ that a task's get."""
+        added: dict[str, float] = {}
+        for plugin, metrics in self.results("build_metrics").items():
+            for name, value in metrics.items():
+                name = f"val_{name.removeprefix('val_')}"
+                if name in taken or name in added:
+                    self.stop_for(_results.Misuse(plugin, "build_metrics", f"a second {name}", "Give it another name."))
+                else:
+                    added[name] = value
+        return added
+
+    def stop_for(self, misuse: InputError) -> None:
+        self.misuse = self.misuse or misuse
+        self.run.request_stop("preempted")
 
     def warn_once(self, name: str, hook: str, error: Exception) -> None:
         if name not in self.warned:
             self.warned.add(name)
             print(f"warning: plugin {name} failed in {hook}: {error!r}. The run goes on.", file=sys.stderr)
+
+
+def _overrides(plugin: Plugin, hook: str) -> bool:
+    return getattr(type(plugin), hook) is not getattr(Plugin, hook)
+
+
+def _is_helper(plugin: Plugin, hook: str) -> bool:
+    """Whether what the plugin has under the name of one of LATER_HOOKS does not take that hook's arguments."""
+    if hook not in LATER_HOOKS:
+        return False
+    method = getattr(plugin, hook)
+    if not callable(method):
+        return True
+    signature = inspect.signature(method)
+    _, *arguments = inspect.signature(getattr(Plugin, hook)).parameters
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return True
+    first = next(iter(signature.parameters.values()))
+    return first.kind != first.VAR_POSITIONAL and first.name.strip("_") not in ("run", "")

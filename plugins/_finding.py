@@ -3,9 +3,10 @@
 import dataclasses
 import os
 from pathlib import Path
+from types import ModuleType
 
 from loratrain import InputError, suggestion, user_path
-from loratrain.plugins import HOOKS, Task
+from loratrain.plugins import HOOKS, LATER_HOOKS, Task
 from loratrain.prepare.functions import import_file
 
 FOLDER = Path(__file__).resolve().parent
@@ -24,15 +25,15 @@ def built_in(base: type) -> dict[str, Path]:
 
 def load(name: str, base: type) -> type:
     """The one subclass of `base` in a file: a path, ./plugins/NAME.py, or else a built-in."""
-    path, kind = _find(name, base), base.__name__.lower()
+    path = _find(name, base)
+    kind = base.__name__.lower()
     if path in built_in(base).values():
         parts = path.with_suffix("").relative_to(FOLDER).parts
         module = import_file(path, kind, ".".join(["loratrain.plugins", *parts]).removesuffix(".__init__"))
     else:
         module = import_file(path, kind)
 
-    classes = [item for item in vars(module).values() if isinstance(item, type) and issubclass(item, base)]
-    classes = [x for x in classes if x.__module__ == module.__name__ and issubclass(x, Task) == (base is Task)]
+    classes = _subclasses_in(module, base)
     if len(classes) != 1:
         raise InputError(
             f"{path} must define one subclass of loratrain.plugins.{base.__name__}; it has {len(classes)}."
@@ -42,8 +43,17 @@ def load(name: str, base: type) -> type:
     return found if "__dataclass_fields__" in vars(found) else dataclasses.dataclass(found)
 
 
+def _subclasses_in(module: ModuleType, base: type) -> list[type]:
+    """Those that it defines itself. A task is a Plugin too, but is not found as one."""
+    own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__]
+    if base is Task:
+        return [kind for kind in own if issubclass(kind, Task)]
+    return [kind for kind in own if issubclass(kind, base) and not issubclass(kind, Task)]
+
+
 def _find(name: str, base: type) -> Path:
-    ours, stem = built_in(base), name.replace("-", "_")
+    ours = built_in(base)
+    stem = name.replace("-", "_")
     if name.endswith(".py"):
         places = [user_path(name)]
     else:
@@ -62,6 +72,8 @@ def _find(name: str, base: type) -> Path:
 def _refuse_misspelt_hooks(plugin: type, path: Path) -> None:
     run_together = {hook.replace("_", "") for hook in HOOKS if not hook.startswith("on_")}
     for method in dir(plugin):
+        if method.lstrip("_") in LATER_HOOKS:  # a private helper that is older than the hook
+            continue
         looks_like_hook = method.startswith("on_") or method.replace("_", "").lower() in run_together
         if looks_like_hook and method not in HOOKS and callable(getattr(plugin, method)):
             hint = suggestion(method, HOOKS) or f" The hooks are {', '.join(HOOKS)}."

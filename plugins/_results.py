@@ -8,9 +8,12 @@ from typing import Any
 from loratrain import InputError, user_path
 
 METRIC_HOOKS = ("on_step", "on_eval")
+ONE_ANSWER_HOOKS = ("build_model", "build_optimizer", "choose_export")
 INSTEAD = {
     "on_model": "Change the model in place, or supply one in build_model.",
-    "on_optimizer": "Change the optimizer in place.",
+    "on_optimizer": "Change the optimizer in place, or supply one in build_optimizer.",
+    "on_pass": "Return nothing; on_step can add metrics.",
+    "on_gradients": "Change the gradients with run.set_gradients().",
 }
 
 
@@ -21,25 +24,17 @@ class Misuse(InputError):
 
 def call(name: str, plugin: Any, hook: str, run: Any, *arguments: Any) -> Any:
     """Returns the hook's result, in the form in which it is used."""
-    method = getattr(plugin, hook)
     if hook in METRIC_HOOKS:
-        metrics = arguments[0]
-        own = dict(metrics)  # what it changes, or adds that is no number, is its own affair
-        returned = method(run, own)
-        added = {key: float(value) for key, value in own.items() if key not in metrics and _is_metric(key, value)}
-        if returned is not None and returned is not own:
-            added |= _metrics(name, hook, returned)
-        metrics.update({key: value for key, value in added.items() if key != "step"})
-        return None
-    result = method(run, *arguments)
+        return _call_with_metrics(name, plugin, hook, run, arguments[0])
+    if hook == "build_optimizer":  # a plugin may pop from its dict
+        return _optimizer(name, plugin.build_optimizer(run, dict(arguments[0])), arguments[0])
+    result = getattr(plugin, hook)(run, *arguments)
     if result is None:
         return None
     if hook == "build_model":
-        import torch
-
-        if not isinstance(result, torch.nn.Module):
-            raise Misuse(name, hook, _kind(result), "Return a torch module, or None.")
-        return result
+        return _model(name, result)
+    if hook == "build_metrics":
+        return _metrics(name, hook, result)
     if hook in ("choose_export", "build_export"):
         return _path(name, hook, result)
     if any(result is argument for argument in arguments):  # as model.to(...) does
@@ -48,9 +43,20 @@ def call(name: str, plugin: Any, hook: str, run: Any, *arguments: Any) -> Any:
 
 
 def refuse_rivals(hook: str, results: dict[str, Any]) -> None:
-    """There is one network, and one checkpoint is exported."""
-    if hook in ("build_model", "choose_export") and len(set(results.values())) > 1:
+    """There is one network and one optimizer, and one checkpoint is exported."""
+    if hook in ONE_ANSWER_HOOKS and len(set(results.values())) > 1:
         raise InputError(f"The plugins {' and '.join(results)} each answer {hook}, and only one can. Leave one out.")
+
+
+def _call_with_metrics(name: str, plugin: Any, hook: str, run: Any, metrics: dict[str, float]) -> None:
+    """The plugin gets a copy. Only the numbers that it adds to that, or returns, go into `metrics`."""
+    own = dict(metrics)
+    returned = getattr(plugin, hook)(run, own)
+    added = {key: float(value) for key, value in own.items() if key not in metrics and _is_metric(key, value)}
+    if returned is not None and returned is not own:
+        added |= _metrics(name, hook, returned)
+    added.pop("step", None)
+    metrics.update(added)
 
 
 def _metrics(name: str, hook: str, returned: Any) -> dict[str, float]:
@@ -65,6 +71,36 @@ def _metrics(name: str, hook: str, returned: Any) -> dict[str, float]:
 def _is_metric(key: Any, value: Any) -> bool:
     """NumPy's and torch's scalars count."""
     return isinstance(key, str) and hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+
+
+def _model(name: str, returned: Any) -> Any:
+    import torch
+
+    if not isinstance(returned, torch.nn.Module):
+        raise Misuse(name, "build_model", _kind(returned), "Return a torch module, or None.")
+    return returned
+
+
+def _optimizer(name: str, returned: Any, weights: dict[str, Any]) -> Any:
+    import torch
+
+    if returned is None:
+        return None
+    if not isinstance(returned, torch.optim.Optimizer):
+        raise Misuse(name, "build_optimizer", _kind(returned), "Return a torch.optim.Optimizer, or None.")
+    held = {weight for group in returned.param_groups for weight in group["params"]}
+    left_out = [key for key, weight in weights.items() if weight not in held]
+    if left_out:
+        raise InputError(
+            f"The optimizer of the plugin {name} leaves out {left_out[0]}, which would not be trained. "
+            "Give it all the weights; a group whose lr is 0 keeps its own as they are."
+        )
+    if len(held) > len(weights):
+        raise InputError(
+            f"The optimizer of the plugin {name} has a tensor that build_optimizer was not given, which would be "
+            "neither shared between ranks nor saved. Add it to the model, or leave it out."
+        )
+    return returned
 
 
 def _path(name: str, hook: str, returned: Any) -> Path:

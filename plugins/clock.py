@@ -9,6 +9,7 @@ from loratrain import limits
 from loratrain.plugins import Plugin, Run
 
 EXIT_SECONDS = 15  # for the imports before the clock starts, and the exit
+SAVED_BYTES = 12  # of a weight and its two moments
 SLOW_DISK = 5e7  # bytes a second, until a save has been timed
 
 
@@ -29,8 +30,12 @@ class Clock(Plugin):
         self.started = time.monotonic()
 
     def on_start(self, run: Run) -> None:
-        guess = min(12 * run.adapter_weights / SLOW_DISK, 6 * (self.limit_minutes or 0))  # at most a tenth of the limit
-        self.saved, self.save_seconds = time.monotonic(), max(run.result.get("save_seconds", {0: guess}).values())
+        self.saved = time.monotonic()
+        if "save_seconds" in run.result:
+            self.save_seconds: float = max(run.result["save_seconds"].values())
+        else:
+            tenth_of_the_limit = 60 * (self.limit_minutes or 0) / 10
+            self.save_seconds = min(SAVED_BYTES * run.adapter_weights / SLOW_DISK, tenth_of_the_limit)
         self.set_alarm(run)
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
@@ -41,20 +46,22 @@ class Clock(Plugin):
         self.set_alarm(run)
 
     def on_save(self, run: Run, path: Path) -> None:
-        self.saved, self.save_seconds = time.monotonic(), max(run.result["save_seconds"].values())
+        self.saved = time.monotonic()
+        self.save_seconds = max(run.result["save_seconds"].values())
 
     def on_end(self, run: Run, status: str) -> None:
         if self.alarm:
             self.alarm.cancel()
 
     def set_alarm(self, run: Run) -> None:
-        """A timer, so that it also rings inside a long step. Another save may be in flight by then."""
-        if self.limit_minutes:
-            self.on_end(run, "")
-            limit = 60 * self.limit_minutes
-            reserve = min(EXIT_SECONDS, limit / 3) + self.longest_step + 2 * self.save_seconds
-            self.alarm = threading.Timer(
-                self.started + limit - reserve - time.monotonic(), run.request_stop, ["preempted"]
-            )
-            self.alarm.daemon = True
-            self.alarm.start()
+        """A timer, so that it also goes off inside a long step. Another save may be in flight by then."""
+        if not self.limit_minutes:
+            return
+        if self.alarm:
+            self.alarm.cancel()
+        limit = 60 * self.limit_minutes
+        reserve = min(EXIT_SECONDS, limit / 3) + self.longest_step + 2 * self.save_seconds
+        seconds_left = self.started + limit - reserve - time.monotonic()
+        self.alarm = threading.Timer(seconds_left, run.request_stop, ["preempted"])
+        self.alarm.daemon = True
+        self.alarm.start()

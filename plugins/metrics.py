@@ -18,12 +18,15 @@ class Metrics(Plugin):
 
     def on_start(self, run: Run) -> None:
         """Drops the lines of steps that are about to be made again, and a line that a kill cut short."""
-        path, kept = run.folder / "metrics.jsonl", []
-        validated = run.result.get("last", {}).get("step", -1)
-        for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+        path = run.folder / "metrics.jsonl"
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        last_validated = run.result.get("last", {}).get("step", -1)
+        kept = []
+        for line in lines:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 metrics = json.loads(line)
-                if metrics["step"] <= (run.step if "lr" in metrics else validated):
+                is_of_a_step = "lr" in metrics
+                if metrics["step"] <= (run.step if is_of_a_step else last_validated):
                     kept.append(line + "\n")
         write_text(path, "".join(kept))
 

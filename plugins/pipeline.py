@@ -28,14 +28,16 @@ class Pipeline(Plugin):
         self.on_step(run, {})
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        if self.folder:
-            self.seen |= metrics | {"step": run.step}
-            (self.folder / "progress.partial").write_text(json.dumps(as_json(self.seen)))
-            (self.folder / "progress.partial").replace(self.folder / "progress.json")
-            with contextlib.suppress(OSError, ValueError):
-                orders = json.loads((self.folder / "orders.json").read_bytes())
-                if orders["stop"] in ("approved", "rejected") and run.step >= orders["step"]:
-                    run.request_stop(orders["stop"])
+        if not self.folder:
+            return
+        self.seen |= metrics | {"step": run.step}
+        partial = self.folder / "progress.partial"
+        partial.write_text(json.dumps(as_json(self.seen)))
+        partial.replace(self.folder / "progress.json")
+        with contextlib.suppress(OSError, ValueError):  # there are no orders yet
+            orders = json.loads((self.folder / "orders.json").read_bytes())
+            if orders["stop"] in ("approved", "rejected") and run.step >= orders["step"]:
+                run.request_stop(orders["stop"])
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
         self.on_step(run, metrics)

@@ -21,7 +21,8 @@ class Progress(Plugin):
         self.bar: tqdm[Any] | None = None
 
     def on_start(self, run: Run) -> None:
-        self.first_step, self.seconds = run.step, 0.0
+        self.first_step = run.step
+        self.seconds = 0.0
         self.started = time.monotonic()
         if sys.stdout.isatty():
             layout = "step {n}/{total} {bar} {desc}"
@@ -33,7 +34,8 @@ class Progress(Plugin):
         self.seconds += metrics["tokens"] / metrics["tokens_per_s"]
         if run.step % run.config.log_every and run.step < run.total_steps:
             return
-        left = tqdm.format_interval(self.seconds / (run.step - self.first_step) * (run.total_steps - run.step))
+        seconds_a_step = self.seconds / (run.step - self.first_step)
+        left = tqdm.format_interval(seconds_a_step * (run.total_steps - run.step))
         text = "".join(f"{name} {metrics[name]:.4f}  " for name in ("loss", "accuracy", "reward") if name in metrics)
         text += f"{metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
         if self.bar is None:

@@ -6,7 +6,6 @@ import signal
 import socket
 import threading
 from dataclasses import dataclass
-from typing import Any
 
 from loratrain import Preempted
 from loratrain.plugins import Plugin, Run
@@ -28,39 +27,44 @@ class Signals(Plugin):
 
     def on_setup(self, run: Run) -> None:
         self.training = False
-
-        def stop(number: int, frame: Any) -> None:
-            first, name = run.wants_stop != "preempted", signal.Signals(number).name
-            run.request_stop("preempted")
-            if first and not self.training:  # nothing to save yet, and the next vote may be minutes away
-                raise Preempted(f"{name} came before training began. Run the same command to go on.")
-            if first and run.rank == 0:  # not print, which the signal may have interrupted
-                hint = " Ctrl-C again quits." if number == signal.SIGINT else ""
-                with contextlib.suppress(OSError):  # the same signal may have ended the reader
-                    os.write(2, f"\n{name}: saving after this pass.{hint}\n".encode())
-
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return
-        heard, told = socket.socketpair()
+        heard, told = socket.socketpair()  # Python writes each signal's number to `told`
         told.setblocking(False)
         run.cleanup.enter_context(told)
-        run.cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told.fileno()))
+        earlier_descriptor = signal.set_wakeup_fd(told.fileno())
+        run.cleanup.callback(signal.set_wakeup_fd, earlier_descriptor)
         threading.Thread(target=quit_when_pressed, args=[heard], daemon=True).start()
         for number in signals_to_catch():
-            run.cleanup.callback(signal.signal, number, signal.signal(number, stop))
+            earlier_handler = signal.signal(number, lambda number, frame: self._stop(run, signal.Signals(number)))
+            run.cleanup.callback(signal.signal, number, earlier_handler)
+
+    def _stop(self, run: Run, received: signal.Signals) -> None:
+        if run.wants_stop == "preempted":
+            return
+        run.request_stop("preempted")
+        if not self.training:  # nothing to save yet, and the next vote may be minutes away
+            raise Preempted(f"{received.name} came before training began. Run the same command to go on.")
+        if run.rank == 0:
+            hint = " Ctrl-C again quits." if received == signal.SIGINT else ""
+            with contextlib.suppress(OSError):  # the same signal may have ended the reader
+                # Not print, which the signal may have interrupted.
+                os.write(2, f"\n{received.name}: saving after this pass.{hint}\n".encode())
 
     def on_start(self, run: Run) -> None:
         self.training = True
 
     def on_end(self, run: Run, status: str) -> None:
-        self.training = True  # the other plugins must be let finish
+        self.training = True  # a signal must not interrupt the other plugins' on_end
 
 
 def quit_when_pressed(heard: socket.socket) -> None:
     """A thread, since handlers don't run while a collective hangs. torchrun passes a second Ctrl-C on as SIGTERM."""
     interrupted = False
     with heard:
-        while number := heard.recv(1):
-            if interrupted and number[0] in (signal.SIGINT, signal.SIGTERM):
+        while received := heard.recv(1):
+            number = received[0]
+            if interrupted and number in (signal.SIGINT, signal.SIGTERM):
                 os._exit(130)
-            interrupted |= number[0] == signal.SIGINT
+            if number == signal.SIGINT:
+                interrupted = True

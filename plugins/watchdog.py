@@ -47,34 +47,37 @@ class Watchdog(Plugin):
         self.done.set()
 
     def watch(self, run: Run, main_thread: int) -> None:
-        tick = min(1.0, 6 * self.minutes)
-        beats, idle = run.passes_done, 0.0  # counted in ticks, so that Ctrl-Z or a laptop's sleep does not count
+        limit = 60 * self.minutes
+        tick = min(1.0, limit / 10)
+        passes = run.passes_done
+        idle = 0.0  # seconds, counted in ticks so that Ctrl-Z or a laptop's sleep does not count
         while not self.done.wait(tick):
             if os.getppid() != self.launcher and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun was killed
                 run.request_stop("preempted")
-            beats, idle = run.passes_done, idle + tick if run.passes_done == beats else 0.0
-            if idle >= 30 * self.minutes:
+            if run.passes_done == passes:
+                idle += tick
+            else:
+                passes = run.passes_done
+                idle = 0.0
+            if idle >= limit / 2:
                 with contextlib.suppress(RuntimeError):  # the store went with its node
-                    run.store.set(f"still/{run.rank}", json.dumps(self.whereabouts(main_thread) | {"beats": beats}))
-            if idle >= 60 * self.minutes:
-                self.end(run, beats)
+                    run.store.set(f"still/{run.rank}", json.dumps(self.whereabouts(main_thread) | {"passes": passes}))
+            if idle >= limit:
+                self.end(run, passes)
 
     def whereabouts(self, main_thread: int) -> dict[str, Any]:
-        stack = traceback.extract_stack(sys._current_frames()[main_thread])
-        line = f"{stack[-1].filename}, line {stack[-1].lineno}, in {stack[-1].name}"
-        waits = WAITING.search(stack[-1].filename) or stack[-1].name == "mean_over_ranks"  # for its card
+        frame = traceback.extract_stack(sys._current_frames()[main_thread])[-1]
+        line = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
+        waits = WAITING.search(frame.filename) or frame.name == "mean_over_ranks"  # which waits for its card
         return {"waits": bool(waits), "where": f"on {socket.gethostname()} is at {line}"}
 
     def end(self, run: Run, beats: int) -> None:
+        """`beats` is `run.passes_done`, at which training stands."""
         threading.Timer(20, os._exit, [1]).start()  # whatever else hangs
-        stuck, first = "the first node does not answer", True
+        stuck = "the first node does not answer"
+        first = True  # of this node's ranks to say so
         with contextlib.suppress(RuntimeError):
-            keys = {rank: f"still/{rank}" for rank in range(run.world_size)}
-            posts = {rank: json.loads(run.store.get(key)) for rank, key in keys.items() if run.store.check([key])}
-            posts = {rank: post for rank, post in posts.items() if post["beats"] >= beats}
-            silent = [f"rank {rank} does not answer" for rank in keys if rank not in posts]
-            places = {f"rank {rank} {post['where']}": post["waits"] for rank, post in posts.items()}
-            stuck = "; ".join((silent or [place for place in places if not places[place]] or list(places))[:8])
+            stuck = "; ".join(_stuck_ranks(run, beats)[:8])
             first = run.store.add(f"stuck on node {os.environ.get('GROUP_RANK')}", 1) == 1
         if first:
             print(
@@ -87,3 +90,17 @@ class Watchdog(Plugin):
             run.end("failed")
         finally:
             os._exit(1)
+
+
+def _stuck_ranks(run: Run, passes: int) -> list[str]:
+    silent, busy, waiting = [], [], []
+    for rank in range(run.world_size):
+        key = f"still/{rank}"
+        post = json.loads(run.store.get(key)) if run.store.check([key]) else None
+        if post is None or post["passes"] < passes:  # the latter is from an earlier pause
+            silent.append(f"rank {rank} does not answer")
+        elif post["waits"]:
+            waiting.append(f"rank {rank} {post['where']}")
+        else:
+            busy.append(f"rank {rank} {post['where']}")
+    return silent or busy or waiting

@@ -58,12 +58,14 @@ def test_hooks_come_in_order_and_a_plugin_can_ask_for_a_save(tiny):
         "    return record\n"
         "for hook in HOOKS:\n    setattr(Spy, hook, spy(hook))\n"
     )
-    train_here(*tiny, "--plugins", "spy.py")
+    train_here(*tiny, "--plugins", "spy.py", "--micro-tokens", 9999)
     seen = Path("seen").read_text().split()
     assert [hook.startswith("on_save") for hook in seen[seen.index("on_step:1") :]].count(True) == 2
     assert " ".join(hook for hook in seen if not hook.startswith("on_save")) == (
-        "on_setup:0 build_model:0 on_plan:0 on_model:0 on_optimizer:0 on_start:0 on_eval:0 on_step:1 on_step:2 "
-        "on_step:3 on_stop:3 on_eval:3 choose_export:3 build_export:3 on_export:3 on_end:3"
+        "on_setup:0 build_model:0 on_plan:0 on_model:0 build_optimizer:0 on_optimizer:0 on_start:0 "
+        "build_metrics:0 on_eval:0 on_pass:0 on_gradients:0 on_step:1 on_pass:1 on_gradients:1 on_step:2 "
+        "on_pass:2 on_gradients:2 on_step:3 on_stop:3 build_metrics:3 on_eval:3 choose_export:3 build_export:3 "
+        "on_export:3 on_end:3"
     )
     assert saved_steps("run") == [1, 3]
 
@@ -193,3 +195,36 @@ def test_a_result_that_is_refused_costs_no_step(tiny):
     with pytest.raises(InputError, match=r"on_step returned a value of type str.*request_stop"):
         train_here(*tiny, "--plugins", late)
     assert (result("run")["status"], saved_steps("run"), Path("run/adapter").exists()) == ("failed", [2], False)
+
+
+def test_on_pass_gets_each_batch_and_its_sums(tiny):
+    body = (
+        "loss = 0\ntokens = 0\n"
+        "def on_pass(self, run, batch, outputs):\n"
+        "    assert not outputs['loss'].requires_grad\n"
+        "    self.loss += outputs['loss']\n"
+        "    self.tokens += len(batch.targets)\n"
+        "def on_step(self, run, metrics):\n"
+        "    return {'mean': self.loss / self.tokens}"
+    )
+    run = train_here(*tiny, "--max-steps", 1, "--micro-tokens", 200, "--plugins", plugin("passes.py", body))
+    assert curve(run, "mean") == pytest.approx(curve(run, "loss"))
+
+
+def test_a_helper_that_has_the_name_of_a_later_hook_is_left_alone():
+    helpers = "def build_metrics(self, rows): 1 / 0\ndef build_optimizer(self): 1 / 0\ndef _build_metrics(self): pass"
+    hooks = hooks_of(plugin("old.py", helpers), plugin("flagged.py", "build_metrics: bool = True"))
+    assert hooks("build_metrics") == hooks("build_optimizer", {}) == []
+    assert not hooks.implemented
+    assert [notice.partition(" is not called")[0] for notice in hooks.notices()] == [
+        "in the plugin old, build_optimizer",
+        "in the plugin old, build_metrics",
+    ]
+
+
+def test_built_metrics_get_the_prefix_of_a_validation_and_replace_none():
+    hooks = hooks_of(plugin("more.py", "def build_metrics(self, run): return {'a': 1, 'val_b': 2, 'loss': 3}"))
+    assert hooks.more_metrics(taken=["val_loss"]) == {"val_a": 1, "val_b": 2}
+    assert "plugin more, build_metrics returned a second val_loss" in str(hooks.misuse)
+    with pytest.raises(InputError, match="only in on_gradients"):
+        hooks.run.get_gradients()

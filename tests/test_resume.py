@@ -238,7 +238,7 @@ def scripted(flags):
     Path("scripted.py").write_text(
         "from loratrain.plugins.tasks import sft\nclass Scripted(sft.Sft):\n"
         "    def summarise(self, means):\n"
-        "        import sys\n        step = sys._getframe(1).f_locals['self'].run.step\n"
+        "        import sys\n        step = sys._getframe(1).f_locals['run'].step\n"
         "        return means | {'accuracy': [0.1, 0.7, 0.3, 0.9, 0.6, 0.5, self.sixth, 0.2, 0.2, 0.2][step]}\n"
         "    sixth: float = 0.65\n"
     )

@@ -7,6 +7,7 @@ import torch
 
 from loratrain import InputError, data, fused, lora, train, tuning
 from loratrain.arguments import parse
+from loratrain.backends import devices
 from loratrain.config import Config
 from loratrain.fused import checks, launching, products
 from loratrain.plugins import Run
@@ -196,7 +197,7 @@ def test_a_bf16_file_stays_narrow_under_fp32_with_the_same_numbers(tiny, models,
 
 
 def test_a_card_that_torch_cannot_use_is_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(train, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
     (tmp_path / "nvidia0").touch()
     for visible, flags, warns in (("0", [], True), ("0", ["--device", "cpu"], False), ("", [], False)):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from loratrain import RunError
 from loratrain.arguments import parse
 from loratrain.config import Config
@@ -23,12 +25,14 @@ REPORT = "test.json"
 
 class Worker:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.job = folder, json.loads((folder / "job.json").read_bytes())
+        self.folder = folder
+        self.job = json.loads((folder / "job.json").read_bytes())
         self.flags = ["--config", str(folder / "settings.yaml")]
 
     def check(self) -> None:
         """That the GPUs compute, and in which precision."""
-        settings, count = dict(self.job["settings"]), 0
+        settings = dict(self.job["settings"])
+        count = 0
         if settings.get("device") != "cpu" and jobs.cards():
             import torch
 
@@ -46,8 +50,6 @@ class Worker:
         self.write_settings(settings)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        import yaml
-
         write_text(self.folder / "settings.yaml", yaml.safe_dump(settings, allow_unicode=True))
 
     def train(self) -> None:
@@ -57,19 +59,28 @@ class Worker:
         config: Config = parse(self.flags)
         if self.job["settings"]["export.what"] == "both" and not (config.folder() / "model").exists():
             (config.folder() / "result.json").unlink()  # the adapter alone came from the store, so export again
-            if status := subprocess.run([sys.executable, "-m", __spec__.name, "train"]).returncode:
+            status = subprocess.run([sys.executable, "-m", __spec__.name, "train"]).returncode
+            if status:
                 sys.exit(status)
-        nothing: Any = None  # no rank or device is needed
+        nothing: Any = None  # no device, dtype or other rank is needed
         run = Run(config, config.folder(), 0, 1, nothing, nothing, nothing, result=jobs.result_in(config.folder()))
-        run.step, run.total_steps = run.result["step"], run.result["total_steps"]
+        run.step = run.result["step"]
+        run.total_steps = run.result["total_steps"]
         store = self.open_store(run)
         self.store_model(run, store, self.job["version"], run.result["status"])
-        name, stored = f"{self.job['version']}-report", run.result["stored"][store.plugin]
-        if self.job["test"] and not store.persist("ask", lambda: store.marker(name)):
-            report = {stored[kind]: self.score(run, store, kind, stored[kind]) for kind in stored.keys() - {"place"}}
-            with tempfile.TemporaryDirectory() as scratch:
-                write_json(Path(scratch, REPORT), dict(sorted(report.items())))
-                store.persist("store the report in", lambda: store.upload(name, Path(scratch), store.id))
+        if self.job["test"]:
+            self.store_report(run, store)
+
+    def store_report(self, run: Run, store: Store) -> None:
+        """Scores each stored result on the test split, unless an earlier attempt has."""
+        name = f"{self.job['version']}-report"
+        if store.persist("ask", lambda: store.marker(name)):
+            return
+        stored = run.result["stored"][store.plugin]
+        report = {stored[kind]: self.score(run, store, kind, stored[kind]) for kind in stored.keys() - {"place"}}
+        with tempfile.TemporaryDirectory() as scratch:
+            write_json(Path(scratch, REPORT), dict(sorted(report.items())))
+            store.persist("store the report in", lambda: store.upload(name, Path(scratch), store.id))
 
     def open_store(self, run: Run) -> Store:
         store: Store = next(iter(run.config.sections(Store).values()))
@@ -77,9 +88,11 @@ class Worker:
         return store
 
     def store_model(self, run: Run, store: Store, version: str, status: str) -> None:
-        if self.job["base"] and (path := run.folder / "adapter" / "adapter_config.json").exists():  # not our copy of it
+        path = run.folder / "adapter" / "adapter_config.json"
+        if self.job["base"] and path.exists():  # the adapter names the user's base, not this machine's copy of it
             write_json(path, json.loads(path.read_bytes()) | {"base_model_name_or_path": self.job["base"]})
-        store.version, run.result["recipe"] = version, self.job["recipe"]
+        store.version = version
+        run.result["recipe"] = self.job["recipe"]
         store.publish(run, status)
         shutil.rmtree(store.outbox, ignore_errors=True)
 
@@ -91,7 +104,7 @@ class Worker:
             store.persist("read the model from", lambda: store.download(store.marker(name), Path(scratch, kind)))
             shutil.copy(self.folder / "settings.yaml", Path(scratch, "config.yaml"))
             shutil.copy(run.folder / "result.json", scratch)
-            base = [f"model.name={run.config.model.name}"] * bool(kind == "adapter" and self.job["base"])
+            base = [f"model.name={run.config.model.name}"] if kind == "adapter" and self.job["base"] else []
             metrics = evaluate.score([scratch, *base, "--only", "test"], "loratrain pipeline")
         print(f"The stored {name} on the test split: {json.dumps(metrics)}")
         return metrics
@@ -99,18 +112,21 @@ class Worker:
     def rescue(self) -> None:
         """On the controller: exports and stores the newest checkpoint, which for an adapter reads no weights."""
         from loratrain import train
-        from loratrain.checkpoint.finding import find
+        from loratrain.backends.ranks import meet
+        from loratrain.plugins import _checkpoints, _setup
 
         here = {"device": "cpu", "backend": "ddp", "output_dir": str(self.folder / "run")}
         self.write_settings(self.job["settings"] | here)
-        run = train.join(parse(self.flags), train.meet())
-        store, trainer = self.open_store(run), train.Trainer(run)
+        run = train.join(parse(self.flags), meet())
+        store = self.open_store(run)
+        trainer = train.Trainer(run)
         trainer.plan()
-        found, _ = find(run, trainer.folder)
+        found, _ = _checkpoints.find(run, trainer.folder)
         if not found or not found.state["step"]:
             raise RunError("The store has no checkpoint of this version.")
-        trainer.folder.begin(found)
-        run.step, run.result = found.state["step"], found.state["result"] | run.result
+        trainer.folder.begin(found, _setup.sources(run))
+        run.step = found.state["step"]
+        run.result = found.state["result"] | run.result
         trainer.hook("build_export", found.path)
         self.store_model(run, store, f"{self.job['version']}-step-{run.step}", "preempted")
         write_json(self.folder / "rescued.json", {"name": store.version})

@@ -24,16 +24,20 @@ class Ranked(Plugin):
 
     @property
     def lower_is_better(self) -> bool:
-        return self.mode == "min" or (self.mode == "auto" and bool(LOWER_IS_BETTER.search(self.metric)))
+        if self.mode == "auto":
+            return bool(LOWER_IS_BETTER.search(self.metric))
+        return self.mode == "min"
 
     def is_validated(self, run: Run) -> bool:
         """A metric that a plugin adds to validations need not start with val_."""
         return self.metric in run.result.get("last", {})
 
     def badness(self, metrics: dict[str, float]) -> float | None:
-        """The metric, turned so that lower is better. None if these metrics are of the other kind."""
+        """The metric, negated if need be so that lower is better. None for a step's metrics if it is a validation's,
+        and the other way round."""
         if self.metric not in metrics:
-            if self.metric.startswith("val_") == any(name.startswith("val_") for name in metrics) and metrics:
+            are_of_a_validation = any(name.startswith("val_") for name in metrics)
+            if metrics and are_of_a_validation == self.metric.startswith("val_"):
                 known = [name for name in metrics if name != "step"]
                 raise InputError(
                     f"No metric {self.metric}.{suggestion(self.metric, known)} There are: {', '.join(known)}."
@@ -59,26 +63,28 @@ class Ranked(Plugin):
         scored = []
         for step, path in listed(run.folder).items():
             with contextlib.suppress(Damaged):
-                if self.metric in (metrics := read_state(path, verify_files=False)["metrics"]):
+                metrics = read_state(path, verify_files=False)["metrics"]
+                if self.metric in metrics:
                     scored.append((self.badness(metrics), step, path))
         return [path for _, _, path in sorted(scored)]
 
     def save_if_among_best(self, run: Run, metrics: dict[str, float], count: int) -> None:
         """So that a good validation between two regular saves is not lost."""
         key = f"best {count} by {self.metric}" + ("" if self.mode == "auto" else f", {self.mode}")
-        badness, best = self.badness(metrics), run.state.setdefault(key, [])
-        if (
-            badness is not None
-            and run.step
-            and badness < max(best if len(best) == count else [math.inf], default=-math.inf)
-        ):
+        badness = self.badness(metrics)
+        best = run.state.setdefault(key, [])
+        if badness is None or run.step == 0 or count == 0:
+            return
+        to_beat = max(best) if len(best) == count else math.inf
+        if badness < to_beat:
             best[:] = sorted([*best, badness])[:count]
             run.request_save()
 
 
 def chosen_for_export(run: Run) -> list[Path]:
     """The checkpoint that export_best would take now, if it is in use. Whatever prunes must keep it."""
-    choosers = [
-        one for one in run.config.sections(Ranked).values() if type(one).choose_export is not Plugin.choose_export
-    ]
-    return [path for chooser in choosers for path in chooser.ranking(run)[:1]]
+    chosen = []
+    for plugin in run.config.sections(Ranked).values():
+        if type(plugin).choose_export is not Plugin.choose_export:
+            chosen += plugin.ranking(run)[:1]
+    return chosen

@@ -29,9 +29,11 @@ class EarlyStop(_ranked.Ranked):
         self.stop_if_tired(run)
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
-        if (badness := self.badness(metrics)) is None:
+        badness = self.badness(metrics)
+        if badness is None:
             return
-        if badness < (math.inf if self.seen["best"] is None else self.seen["best"] - self.min_gain):
+        to_beat = math.inf if self.seen["best"] is None else self.seen["best"] - self.min_gain
+        if badness < to_beat:
             self.seen.update(best=badness, waited=0)
         else:
             self.seen["waited"] += 1
@@ -42,6 +44,7 @@ class EarlyStop(_ranked.Ranked):
             self.on_eval(run, metrics)
 
     def stop_if_tired(self, run: Run) -> None:
+        """Once the patience has run out. The run's length is noted, since a longer one gets new patience."""
         if self.seen["waited"] < self.patience:
             return
         self.seen["tired_in_a_run_of"] = run.total_steps

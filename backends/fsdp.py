@@ -1,0 +1,103 @@
+"""FSDP2: each rank holds some rows of every weight, as a DTensor, and a block is gathered while it computes."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from loratrain import InputError, lora, optim
+from loratrain.backends import optimizer_trial
+from loratrain.backends.base import Backend, OptimizerBuilder
+from loratrain.backends.ranks import Ranks, ranks_on_this_node
+from loratrain.config import Config
+
+
+class FSDP(Backend):
+    def __init__(self, config: Config, ranks: Ranks, build_optimizer: OptimizerBuilder) -> None:
+        super().__init__(config, ranks, build_optimizer)
+        self.layout: tuple[int, ...] = (ranks.world_size,)  # of the device mesh: (shards,) or (replicas, shards)
+        if config.fsdp.strategy == "hybrid":
+            shards = config.fsdp.shard_size or ranks_on_this_node()
+            if ranks.world_size % shards:
+                raise InputError(f"--fsdp.shard-size {shards} must divide the number of ranks, {ranks.world_size}.")
+            self.layout = (ranks.world_size // shards, shards)
+        self.base_shards = self.layout[-1]
+
+    def place(self, model: Any) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        options = self._sharding_options()
+        self.blocks = list(model.blocks)
+        with _parameters_start_frozen():
+            for block in self.blocks:
+                self.materialise(block)
+                fully_shard(block, **options)
+            fully_shard(model, **options)  # the embeddings straight from their file; only the shards are cast
+            model._apply(self._as_stored)
+        for block, following in itertools.pairwise(self.blocks):  # backward prefetches by itself
+            block.set_modules_to_forward_prefetch([following])
+
+    def _sharding_options(self) -> dict[str, Any]:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import CPUOffloadPolicy
+
+        device_type = self.ranks.device.type
+        names = ("shard",) if len(self.layout) == 1 else ("replicate", "shard")
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device_type, self.layout, mesh_dim_names=names),
+            "reshard_after_forward": self.config.fsdp.strategy != "grad_op",
+        }
+        if self.config.fsdp.cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device_type == "cuda")
+        return options
+
+    def _as_stored(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor
+        return tensor.to(lora.stored_dtype(tensor, self.base_dtype))
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        super().check_optimizer(optimizer)
+        optimizer_trial.check_dtensors(optimizer)
+
+    def gather(self, tensors: list[Any]) -> list[Tensor]:
+        """In one collective. Ranks have equally many of a tensor's rows; the last have fewer, and are padded."""
+        if not tensors:
+            return []
+        sizes = [math.ceil(len(tensor) / self.base_shards) * tensor.shape[1:].numel() for tensor in tensors]
+        padded = []
+        for tensor, size in zip(tensors, sizes, strict=True):
+            shard = tensor.to_local().flatten().to(self.ranks.device)
+            padded.append(nn.functional.pad(shard, (0, size - len(shard))))
+        own = torch.cat(padded)
+        of_all_ranks = own.new_empty(self.base_shards, len(own))
+        dist.all_gather(list(of_all_ranks), own, tensors[0].device_mesh.get_group("shard"))
+        return [
+            shards.flatten()[: tensor.numel()].view(tensor.shape)
+            for shards, tensor in zip(of_all_ranks.split(sizes, dim=1), tensors, strict=True)
+        ]
+
+    def fill(self, tensor: Any, values: Tensor) -> None:
+        tensor.to_local().copy_(optim.laid_out_like(tensor, values).to_local())
+
+    def reshard(self) -> None:
+        for module in (self.model, *self.blocks):
+            module.reshard()
+
+
+@contextlib.contextmanager
+def _parameters_start_frozen() -> Iterator[None]:
+    """torch 2.11 makes each shard a Parameter that needs a gradient, and only then freezes it, which quantised
+    bytes don't survive. Within this, `requires_grad` is False by default."""
+    constructor = nn.Parameter.__new__
+    defaults = constructor.__defaults__
+    constructor.__defaults__ = (None, False)
+    try:
+        yield
+    finally:
+        constructor.__defaults__ = defaults

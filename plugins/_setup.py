@@ -1,0 +1,113 @@
+"""The stages of setting a run up, in the order in which train.py calls them. Each fills in its part of the Run."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from loratrain import InputError, data, pretrained
+from loratrain.backends import BACKENDS, devices
+from loratrain.backends.base import Backend
+from loratrain.backends.ranks import same_on_all_ranks
+from loratrain.checkpoint.format import Checkpoint
+from loratrain.plugins import Hooks, Run, _checkpoints, _loading, _optimizer
+from loratrain.prepare.dataset import prepare
+from loratrain.prepare.hub import Repository
+from loratrain.prepare.origin import Origin
+
+USUAL_MICRO_TOKENS = 1024  # for auto, where the memory plugin is left out
+
+
+def check_settings(run: Run, hook: Hooks) -> None:
+    for notice in (*run.config.notices(), *hook.notices()):
+        run.log(f"notice: {notice}")
+    run.origin = Origin(run.config)
+    if not hook.is_implemented("build_model"):
+        _loading.check_family(run)
+
+
+def choose_backend(run: Run, hook: Hooks) -> Backend:
+    kind = BACKENDS[run.config.backend]
+    backend = kind(run.config, run.place(), lambda weights: _optimizer.build(run, hook, weights))
+    if hook.is_implemented("on_gradients"):
+        backend.check_gradient_access()
+    run.base_shards = backend.base_shards
+    return backend
+
+
+def prepare_data(run: Run, hook: Hooks) -> None:
+    config = run.config
+    if config.data.stream and not config.max_steps:
+        raise InputError("--data.stream can't know how long an epoch is. Give --max-steps.")
+    run.dataset = prepare(config, run.origin)
+    if not same_on_all_ranks(run.dataset.fingerprint()):
+        raise InputError("The nodes prepared different tokens. Give each the same data, flags and loratrain.")
+    run.log("\n".join(run.dataset.report))
+    if not run.dataset.val:
+        for name in hook.implementers("build_metrics"):
+            run.log(f"notice: the plugin {name} adds validation metrics, and there are no validation rows.")
+
+    _, jobs = run.part
+    batches = data.steps_per_epoch(len(run.dataset.train), config.batch_size * jobs)
+    steps = config.epochs * (batches * run.task.steps_per_batch)
+    run.total_steps = config.max_steps or max(1, math.ceil(round(steps, 6)))  # 0.1 * 30 is a little over 3
+
+
+def assemble_model(run: Run, hook: Hooks) -> pretrained.Network:
+    network = _loading.assemble(run, hook)
+    run.architecture = network.shape
+    run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
+    _checkpoints.record_identity(run, hook, network)
+    return network
+
+
+def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: Checkpoint | None) -> None:
+    """Decides all that is auto, and notes it in the result."""
+    config = run.config
+    chosen = run.result["chosen"]
+    run.state = resumed.state["plugins"] if resumed else {}
+    if resumed and config.precision == "auto":
+        chosen["precision"] = devices.precision_on_resume(resumed.state["result"]["chosen"], chosen, run.log)
+        run.dtype = pretrained.DTYPES[chosen["precision"]]
+
+    run.micro_tokens = USUAL_MICRO_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
+    if config.checkpoint_layers == "auto":
+        run.checkpoint_layers = 0
+    elif config.checkpoint_layers == "all":
+        run.checkpoint_layers = run.architecture.layers
+    else:
+        run.checkpoint_layers = config.checkpoint_layers
+    _loading.choose_compute(run, network)
+    hook("on_plan")  # the memory plugin fits those two to the device, where they are auto
+
+    chosen["attention"] = run.attention
+    chosen["micro_tokens"] = run.micro_tokens
+    chosen["checkpoint_layers"] = run.checkpoint_layers
+    chosen["kernels"] = "triton" if run.kernels else "torch"
+    chosen["triton_kernels"] = sorted(run.kernels)
+
+
+def sources(run: Run) -> list[Repository]:
+    """What the run reads its weights from."""
+    return [source for source in (run.origin.base, run.origin.adapter) if source]
+
+
+def wrap(run: Run, hook: Hooks, network: pretrained.Network, backend: Backend) -> None:
+    def get_weights(names: Sequence[str]) -> list[Tensor]:
+        return backend.get([backend.own_name(name) for name in names], "weight")
+
+    _loading.make_ready(run, hook, network)
+    backend.base_dtype = run.base_dtype or run.dtype
+    backend.wrap(network.model)
+    run.model = backend.model
+    run.own_weights = backend.own_weights
+    run.get_weights = get_weights
+    run.loader = _loading.loader(run, run.dataset.encoder.max_length)
+
+
+def announce(run: Run) -> None:
+    config = run.config
+    how = f"{config.backend} on {run.world_size} x {run.device.type}, {run.result['chosen']['precision']}"
+    if config.quant.type != "none":
+        how += f", {config.quant.type} base"
+    run.log(f"Training {run.adapter_weights:,} weights in {run.total_steps:,} steps: {how}.\nFolder: {run.folder}")
