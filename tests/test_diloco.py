@@ -213,6 +213,15 @@ def test_a_group_may_start_short_and_says_so(tiny, capsys):
     assert "only replica 0 has these final weights" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("model", "r", "plan"), [("llama", 4, "53d94da4"), ("gemma3", 0, "ed93a49a")])
+def test_the_plans_digest_is_the_one_in_earlier_checkpoints(tiny, models, model, r, plan):
+    """It covers the weights' names and their order. With another, those checkpoints would be refused."""
+    flags = [*tiny, "--model.name", models(model), "--lora.r", r, "max_steps=1", "plugins=diloco", "diloco.replicas=1"]
+    with Lighthouse("127.0.0.1:0").serving() as address:
+        run = helpers.train_here(*flags, f"diloco.lighthouse={address}")
+    assert f'"plan": "{plan}"' in (run / "checkpoints" / "step-000001" / "checkpoint.json").read_text()
+
+
 def test_syncs_that_keep_failing_end_in_a_checkpoint(tiny, capsys, monkeypatch):
     from loratrain.plugins.diloco._link import Link
 

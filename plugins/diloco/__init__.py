@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from loratrain import InputError, RunError, limits
+from loratrain import InputError, RunError, compat, limits
 from loratrain.plugins import STOP_STATUSES, Plugin, Run
 from loratrain.plugins._services import cause, require
 from loratrain.plugins.diloco import _roster
@@ -123,7 +123,7 @@ class Diloco(Plugin):
         lr, momentum = OUTER["adapters" if trains_adapters else "all weights"]
         self.outer = (self.outer_lr or lr, momentum if self.outer_momentum is None else self.outer_momentum)
 
-        agreed = self.agreed_settings(run)
+        agreed = self.agreed_settings(run, model)
         self.name = _roster.name_of(self.replica, agreed)
         plan = _roster.digest(agreed["fragment plan"])
         self.saved = run.state.setdefault("diloco", {"plan": plan})  # what checkpoints keep
@@ -132,21 +132,18 @@ class Diloco(Plugin):
         if run.rank == 0:
             self.knock(run)
 
-    def agreed_settings(self, run: Run) -> dict[str, Any]:
+    def agreed_settings(self, run: Run, model: Any) -> dict[str, Any]:
         """What all replicas of a group must have in common."""
         config = run.config
         fingerprints = run.result["fingerprints"]
         head = run.task.head(run)
-        model = [fingerprints[part] for part in ("model", "quantisation", "adapter", "task")]
-        model.append(head.labels if head else None)
-        plan = []
-        for names in self.names:
-            plan.append([(name, list(self.shapes[name])) for name in names])
+        trained = [fingerprints[part] for part in ("model", "quantisation", "adapter", "task")]
+        trained.append(head.labels if head else None)
         stream_ranks = run.world_size if config.data.stream else False  # a stream's order depends on them
         data = [fingerprints["data"], config.batch_size, config.data_seed, stream_ranks]
         return {
-            "model": model,
-            "fragment plan": plan,
+            "model": trained,
+            "fragment plan": _stored_plan(model, self.names),
             "schedule": [self.replicas, self.every, self.delay, self.mix, self.outer, self.bf16, run.total_steps],
             "data": True if self.own_data else data,
         }
@@ -446,6 +443,17 @@ class Diloco(Plugin):
         dist.broadcast(flat, 0)
         pieces = zip(names, flat.split(sizes), strict=True)
         run.set_weights({name: values.view(self.shapes[name]) for name, values in pieces})
+
+
+def _stored_plan(model: Any, fragments: list[list[str]]) -> list[list[tuple[str, list[int]]]]:
+    """Each fragment's weights and their shapes, by the first release's names, since checkpoints hold its digest."""
+    weights = dict(model.named_parameters())
+    released_names = {weight: name for name, weight in compat.released_weight_names(model)}
+
+    def entry(name: str) -> tuple[str, list[int]]:
+        return released_names.get(weights[name], name), list(weights[name].shape)
+
+    return [list(map(entry, names)) for names in fragments]
 
 
 def _first_lineage(fragments: list[Tensor]) -> int:
