@@ -130,8 +130,9 @@ class AdamW8bit(Optimizer):
 def keep_own_rates(optimizer: Optimizer, usual_rate: float) -> None:
     """A group that was given another rate than --optim.lr keeps that as its peak."""
     for group in optimizer.param_groups:
-        if group.get("lr") is not None and group["lr"] != usual_rate:
-            group["peak_lr"] = float(group["lr"])
+        rate = group.get("initial_lr", group.get("lr"))  # a torch scheduler lowers lr as it is attached
+        if rate is not None and rate != usual_rate:
+            group["peak_lr"] = float(rate)
 
 
 def scheduled_rates(optimizer: Optimizer, flags: Optim, steps_done: int, total_steps: int) -> dict[int, float]:

@@ -135,7 +135,7 @@ class DeepSpeed(Backend):
             return
         if isinstance(optimizer, torch.optim.Adagrad):
             raise optimizer_trial.refusal(optimizer, "would be replaced with a plain Adagrad by DeepSpeed")
-        optimizer_trial.check_flat_slices(optimizer)
+        optimizer_trial.check_flat_slices(optimizer, self.stage)
 
     # --- A step
 

@@ -61,8 +61,11 @@ def check_dtensors(optimizer: Optimizer) -> None:
         raise refusal(optimizer, "computes or keeps something else on FSDP's shards than on whole weights")
 
 
-def check_flat_slices(optimizer: Optimizer) -> None:
-    """For ZeRO, where a slice begins and ends anywhere. So only what treats each element alone can work."""
+def check_flat_slices(optimizer: Optimizer, stage: int) -> None:
+    """For ZeRO, where a slice begins and ends anywhere. So only what treats each element alone can work.
+
+    ZeRO also calls step() once for each group. Stages 1 and 2 hide the other groups meanwhile; stage 3 does not.
+    """
     problem = "does not treat each element alone, and DeepSpeed gives it flat slices of the weights"
     remedy = "Use --backend ddp or fsdp."
     try:
@@ -72,9 +75,23 @@ def check_flat_slices(optimizer: Optimizer) -> None:
         raise refusal(optimizer, f"fails on DeepSpeed's flat slices ({_first_line(error)})", remedy) from None
     if not _is_close(whole.outcome(_second_half), flat.outcome(), SLICE_TOLERANCE):
         raise refusal(optimizer, problem, remedy)
-    for name, value in vars(flat.copy).items():
-        if type(value) in (int, float) and value != getattr(optimizer, name, None):
-            raise refusal(optimizer, f"changes its {name} in step(), which DeepSpeed calls for each group", remedy)
+    counters = _changed_numbers(vars(optimizer), vars(flat.copy))
+    if stage == 3:
+        for group, stepped_group in zip(optimizer.param_groups, flat.copy.param_groups, strict=True):
+            counters += _changed_numbers(group, stepped_group)
+    if counters:
+        problem = f"changes its {counters[0]} in step(), which ZeRO stage {stage} calls several times a step"
+        raise refusal(optimizer, problem, "Keep that in each weight's state, or use --backend ddp or fsdp.")
+
+
+def _changed_numbers(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """The names of those that a step has changed or added."""
+    changed = []
+    for name, value in after.items():
+        is_a_number = type(value) in (int, float) or (isinstance(value, Tensor) and value.numel() == 1)
+        if is_a_number and name != "lr" and (name not in before or value != before[name]):
+            changed.append(name)
+    return changed
 
 
 def _unsharded(values: Tensor, weight: Any) -> Tensor:
@@ -86,7 +103,7 @@ def _second_half(values: Tensor, weight: Any) -> Tensor:
 
 
 class _Trial:
-    """Steps a copy of the optimizer. In each group, one stand-in takes the place of all weights of its rank."""
+    """Steps a copy of the optimizer. Each group has one stand-in for its matrices, and one for its vectors."""
 
     def __init__(self, optimizer: Optimizer, shard: Shard = _unsharded, keeps_first_state: bool = True) -> None:
         self.shard = shard

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loratrain import optim
+from loratrain import InputError, optim
 from loratrain.backends.base import Backend
 from loratrain.config import Optim, flag
 from loratrain.plugins import Hooks, Run, outside_on_gradients
@@ -79,7 +79,11 @@ def show_gradients(run: Run, hook: Hooks, backend: Backend) -> None:
 
     def set_gradients(gradients: dict[str, Tensor]) -> None:
         for name, values in gradients.items():
-            backend.set_gradient(backend.own_name(name), values.detach())
+            own = backend.own_name(name)
+            if values.shape != backend.shapes[own]:
+                shapes = f"{list(values.shape)}, and its weight {list(backend.shapes[own])}"
+                raise InputError(f"The gradient that a plugin gave for {name} has the shape {shapes}.")
+            backend.set_gradient(own, values.detach())
 
     backend.unscale_gradients()
     run.get_gradients = get_gradients

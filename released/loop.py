@@ -103,6 +103,7 @@ BACKENDS = _Backends()
 
 class Trainable(Protocol):
     shapes: dict[str, torch.Size]
+    has_plugin_optimizer: bool = False
 
     def get(self, names: Sequence[str], slot: str) -> list[Tensor]: ...
     def set(self, name: str, slot: str, values: Tensor) -> None: ...

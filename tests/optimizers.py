@@ -89,7 +89,7 @@ class Wrapper(torch.optim.SGD):
 
 
 OWN = {kind.__name__: kind for kind in (Hoarder, Counting, Factored, Local, Opaque, Wrapper)}
-OPTIONS = {"SGD": {"momentum": 0.9}, "RMSprop": {"eps": 1e-4}, "NAdam": {"eps": 1e-4}, "Adagrad": {"eps": 1e-4}}
+OPTIONS = {"SGD": {"momentum": 0.9}, "RMSprop": {"eps": 1e-2}, "NAdam": {"eps": 1e-4}, "Adagrad": {"eps": 1e-4}}
 
 
 @dataclass

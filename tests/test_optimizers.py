@@ -1,6 +1,7 @@
 """A plugin's optimizer trains by its own rates and resumes exactly, or is refused before training."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,13 @@ def test_any_optimizer_resumes_exactly(flags, kind):
     assert_same_run(train_here(*flags(f"{kind}-broken", *using(kind))), unbroken)
 
 
+def test_the_plugin_in_the_guide_trains(flags):
+    guide = (ROOT / "docs/add-an-optimizer.md").read_text()
+    Path("sgd.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
+    run = train_here(*flags("guide", "--plugins", "sgd.py", "--max-steps", 1))
+    assert read_state(path_of(run, 1))["optimizer"]["class"] == "SGD"
+
+
 def test_the_schedule_multiplies_each_groups_own_rate_and_idle_flags_get_a_notice(flags, capsys):
     own = plugin(
         "own",
@@ -136,6 +144,7 @@ def test_a_released_plugin_that_steers_the_rate_still_does(flags):
         "def on_optimizer(self, run, optimizer):\n"
         "    def triple(optimizer, *rest): optimizer.param_groups[0]['lr'] *= 3\n"
         "    self.optimizer = optimizer\n"
+        "    self.idle = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)\n"
         "    optimizer.register_step_pre_hook(triple)\n"
         "def on_step(self, run, metrics):\n"
         "    run.config.optim.lr /= 2\n"
@@ -244,11 +253,12 @@ def test_in_fp16_the_gradients_are_shown_at_their_true_scale(flags, changed_grad
 
 SAME_LAYOUT = [(kind, "fsdp") for kind in [*PER_ELEMENT, *OTHERS]]
 SAME_LAYOUT += [(kind, backend) for kind in PER_ELEMENT for backend in ("zero2", "zero3")]
+SAME_LAYOUT.remove(("Hoarder", "zero3"))  # it is refused
 SAME_LAYOUT += [("Hoarder", "zero1"), ("Adafactor", "ddp")]
 # Saved on 2 ranks under the first backend, and resumed on 3 under the second.
 MOVES = [("NAdam", "fsdp", "zero3"), ("Adagrad", "zero3", "zero2"), ("Hoarder", "zero2", "fsdp")]
 MOVES += [("SGD", "ddp", "zero2"), ("Factored", "ddp", "fsdp"), ("Factored", "fsdp", "ddp")]
-TOLERANCES = {"Muon": 2e-2, "Hoarder": 2e-3}  # both round to bf16
+TOLERANCES = {"Muon": 2e-2}  # it multiplies in bf16
 
 
 @pytest.fixture(scope="module")
@@ -306,6 +316,7 @@ def test_what_a_backend_cannot_do_is_refused_by_name(flags):
     cases = {
         "The optimizer Adafactor does not treat each element alone": [*using("Adafactor"), *BACKENDS["zero3"]],
         "The optimizer Counting ": [*using("Counting"), *BACKENDS["zero2"]],
+        "The optimizer Hoarder changes its gain": [*using("Hoarder"), *BACKENDS["zero3"]],
         "The optimizer Local computes or keeps something else": [*using("Local"), *BACKENDS["fsdp"]],
         "The optimizer Adafactor fails when tried on FSDP's DTensors": [*using("Adafactor"), *BACKENDS["fsdp"]],
         "A plugin has on_gradients": ["--plugins", GRADIENTS, *BACKENDS["zero2"], "--deepspeed.config", "offload.json"],
