@@ -8,9 +8,7 @@ import torch
 from loratrain import InputError, data, fused, lora, train, tuning
 from loratrain.arguments import parse
 from loratrain.backends import devices
-from loratrain.config import Config
 from loratrain.fused import checks, launching, products
-from loratrain.plugins import Run
 
 from helpers import (
     CPU,
@@ -148,9 +146,8 @@ def test_auto_takes_bf16_where_the_cpu_has_it_and_a_resume_keeps_what_it_had(tin
 
 @pytest.mark.parametrize(("device", "had", "fastest"), [("cpu", "fp16", "fp32"), ("cuda", "bf16", "fp16")])
 def test_a_run_from_a_card_leaves_a_precision_that_this_device_lacks(capsys, device, had, fastest):
-    run = Run(Config(), Path(), 0, 1, torch.device(device), torch.float32, None)
-    run.result["chosen"] = {"precision": fastest}
-    assert tuning.precision_on_resume(run, {"device": "cuda", "precision": had}) == fastest
+    now = {"device": device, "precision": fastest}
+    assert devices.precision_on_resume({"device": "cuda", "precision": had}, now, print) == fastest
     assert f"It goes on in {fastest}" in capsys.readouterr().out
 
 
