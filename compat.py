@@ -201,6 +201,8 @@ FORWARDED = {
     "pretrained:PHI_NAMES": "released.model",
     "pretrained:Settings": "families",
     "pretrained:UNDERSTOOD": "pretrained.adapters",
+    "pretrained:their_key": "released.model",
+    "pretrained:their_name": "released.model",
     "pretrained:assemble": "plugins._loading",
     "pretrained.network:Network.make_ready": "released.model:make_ready",
     "pretrained.network:Network.turned": "pretrained.network:Network.swap_layout",

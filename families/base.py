@@ -18,6 +18,7 @@ class Family:
     """Hugging Face's name for each of our modules: in full, or from its block on if it lies in one."""
     defaults: ClassVar[Settings] = {}
     """What transformers takes for a key that the file lacks."""
+    is_registered: ClassVar[bool]  # lets a plugin file hold nothing else
 
     def __init__(self, config: Settings) -> None:
         self.config = self.defaults | config
@@ -51,6 +52,7 @@ def register(family: AnyFamily) -> AnyFamily:
     if "model_type" not in vars(family):
         raise TypeError(f"{family.__name__} needs a model_type of its own, as in its config.json")
     FAMILIES[family.model_type] = family
+    family.is_registered = True
     return family
 
 

@@ -6,17 +6,17 @@ This is where the values that the lower layers need are taken out of the `Run`.
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from loratrain import InputError, families, lora, printable, tuning
-from loratrain.arguments import parse
-from loratrain.config import Config
+from loratrain.config import Config, Model, Quant
 from loratrain.data import Loader, Step
 from loratrain.plugins import Hooks, Plugin, Run, _earlier_runs
+from loratrain.plugins.transformers import Transformers
 from loratrain.prepare.examples import Example
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import cache_root
@@ -158,11 +158,14 @@ def scores(run: Run, examples: list[Example]) -> torch.Tensor:
     return torch.stack([by_id[id(example)] for example in examples])
 
 
-def beside(run: Run, flags: Sequence[str]) -> Run:
+def beside(run: Run, model: Model, quant: Quant | None = None, plugins: Mapping[str, Plugin] | None = None) -> Run:
     """For a second model on this rank's device, which involves no other rank. `load` comes next."""
-    other = Run(parse(flags), run.folder, 0, 1, run.device, run.dtype, run.store, trains=False)
-    other.origin = Origin(other.config)
+    config = Config(model=model, quant=quant or Quant())
+    config.given = {"model.name", *(f"quant.{key}" for key in vars(config.quant) if quant)}
+    vars(config).update(plugins or {})
+    other = Run(config, run.folder, 0, 1, run.device, run.dtype, run.store, trains=False)
+    other.origin = Origin(config)
     is_built_in = other.origin.settings.get("model_type") in families.FAMILIES
-    if is_built_in or "transformers" in other.config.plugins:
-        return other
-    return beside(run, [*flags, "--plugins", "transformers"])
+    if not is_built_in and not Hooks(other).is_implemented("build_model"):
+        vars(config)["transformers"] = Transformers()
+    return other

@@ -2,7 +2,7 @@
 
 from loratrain.families import read_architecture
 from loratrain.pretrained.adapters import fresh_adapter, read_adapter
-from loratrain.pretrained.names import PEFT_PREFIX, SCORE, their_key, their_name, weighted_modules
+from loratrain.pretrained.names import PEFT_PREFIX, SCORE, weighted_modules
 from loratrain.pretrained.network import DTYPES, Network, merged
 from loratrain.pretrained.weights import fingerprint, initialise, map_weights, mapped, skeleton, weight_files
 
@@ -20,8 +20,6 @@ __all__ = [
     "read_adapter",
     "read_architecture",
     "skeleton",
-    "their_key",
-    "their_name",
     "weight_files",
     "weighted_modules",
 ]

@@ -18,6 +18,8 @@ from loratrain.layers.sublayer import select
 from loratrain.model import Architecture, Block, checkpointable
 from loratrain.plugins import Hooks, Run, _loading
 from loratrain.pretrained import Network
+from loratrain.pretrained.names import IN_BLOCK
+from loratrain.pretrained.names import their_name as todays_their_name
 
 # --- The flat Architecture -------------------------------------------------------------------------
 
@@ -389,6 +391,24 @@ def _released_names(family: type[families.Family]) -> dict[str, str]:
 def _todays_names(names: dict[str, str]) -> dict[str, str]:
     todays = {today: theirs for name, theirs in names.items() for today in TODAYS_NAMES.get(name, [name])}
     return {"mlp.up": names.get("up.0", "mlp.up")} | todays  # with no gate, it was the first
+
+
+def their_name(shape: Architecture, module: str) -> str:
+    if in_block := IN_BLOCK.fullmatch(module):
+        layer, inner = in_block.groups()
+        if inner in TODAYS_NAMES:
+            module = f"blocks.{layer}.{_todays_path(shape.blocks[int(layer)], inner)}"
+    return todays_their_name(shape, module)
+
+
+def their_key(shape: Architecture, weight: str) -> str:
+    owner, _, attribute = weight.rpartition(".")
+    return f"{their_name(shape, owner)}.{attribute}"
+
+
+def _todays_path(block: Block, released: str) -> str:
+    layer = block.get_submodule(released)
+    return next(str(path) for path, module in block.named_modules() if module is layer)
 
 
 class _Families(MutableMapping[str, tuple[Callable[[families.Settings], Architecture], dict[str, str]]]):

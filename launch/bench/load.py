@@ -14,6 +14,7 @@ import tyro
 from loratrain import pretrained
 from loratrain.launch.bench.measure import HERE, launcher, run_process
 from loratrain.prepare.scratch import END, byte_tokenizer
+from loratrain.pretrained.names import their_key
 
 # Qwen2.5-1.5B, whose large vocabulary makes it the harder case: embeddings are not quantised.
 SHAPE = {
@@ -53,7 +54,7 @@ def write_model(folder: Path, bench: Load) -> int:
     weights = {}
     for name, empty in pretrained.skeleton(shape).named_parameters():
         values = noise.repeat(empty.numel() // len(noise) + 1)[: empty.numel()]
-        weights[pretrained.their_key(shape, name)] = values.clone().view(empty.shape)
+        weights[their_key(shape, name)] = values.clone().view(empty.shape)
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     return sum(weight.nbytes for weight in weights.values())
 

@@ -38,6 +38,7 @@ def register_format(name: str) -> Callable[[Writer], Writer]:
 
     def register(write: Writer) -> Writer:
         FORMATS[name] = write
+        vars(write)["is_registered"] = True  # lets a plugin file hold nothing else
         return write
 
     return register

@@ -1,15 +1,18 @@
 """The reference policy of DPO, GRPO and PPO: the one that the run started from."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator
 
 import torch
 
 from loratrain import InputError, printable, redaction
-from loratrain.plugins import Run, _loading
+from loratrain.config import Model
+from loratrain.plugins import Plugin, Run, _loading
 from loratrain.plugins.tasks._inference import Policy
 from loratrain.prepare import storage
+from loratrain.prepare.arguments import expand
 
 STARTING_ADAPTER = "starting adapter"  # its checksum, in run.state
 
@@ -54,12 +57,11 @@ def load_start(run: Run) -> Run:
     model = origin.about.get("start", {})
     if origin.adapter or not model:
         model |= {"name": origin.base.name, "revision": origin.base.revision}
-    flags = [f"model.{key}={value}" for key, value in model.items()]
-    flags += [f"quant.{key}={value}" for key, value in vars(run.config.quant).items()]
-    flags += [f"--plugins={name}" for name in run.config.plugins]
     used = f"{model['name']}, with {model.get('adapter') or 'no adapter'}"
     try:
-        start = _loading.beside(run, flags)
+        expanded = {key: value and expand(f"model.{key}", value) for key, value in model.items()}  # of ${VAR}
+        plugins = {name: copy.copy(plugin) for name, plugin in run.config.sections(Plugin).items()}
+        start = _loading.beside(run, Model(**expanded), copy.copy(run.config.quant), plugins)
     except InputError as error:
         raise InputError(f"The reference is what training started from: {used}. Put it back there. ({error})") from None
     if run.rank == 0:

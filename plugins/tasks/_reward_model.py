@@ -5,6 +5,7 @@ import sys
 import numpy as np
 
 from loratrain import InputError
+from loratrain.config import Model
 from loratrain.plugins import Run, _loading
 from loratrain.plugins.tasks._answers import Answer, as_reward
 from loratrain.plugins.tasks._labelled import encode_for_head, encoder_for
@@ -20,7 +21,7 @@ class RewardModel:
     def __init__(self, run: Run, choice: str, flag: str) -> None:
         self.name = f"{flag} {choice}"
         try:
-            self.run = _loading.beside(run, ["--model.name", choice])
+            self.run = _loading.beside(run, Model(name=choice))
         except InputError as error:
             raise InputError(f"{self.name} is no Python file, and no reward model: {error}") from None
         head = self.run.origin.head
