@@ -81,6 +81,12 @@ def from_rank(rank: int, value: Any) -> Any:
     return values[0]
 
 
+def from_all_ranks(value: Any) -> list[Any]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def max_over_ranks(values: list[int]) -> list[int]:
     highest = torch.tensor(values)
     dist.all_reduce(highest, dist.ReduceOp.MAX)

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from loratrain import InputError, suggestion, user_path
-from loratrain.plugins import HOOKS, LATER_HOOKS, Task
+from loratrain.plugins import HOOKS, LATER_HOOKS, Plugin, Task
 from loratrain.prepare.functions import import_file
 
 FOLDER = Path(__file__).resolve().parent
@@ -34,10 +34,13 @@ def load(name: str, base: type) -> type:
         module = import_file(path, kind)
 
     classes = _subclasses_in(module, base)
+    if not classes and base is Plugin and _registers_something(module):
+        classes = [type("Registrations", (Plugin,), {"__module__": module.__name__, "__doc__": "It has no flags."})]
     if len(classes) != 1:
-        raise InputError(
-            f"{path} must define one subclass of loratrain.plugins.{base.__name__}; it has {len(classes)}."
-        )
+        problem = f"{path} must define one subclass of loratrain.plugins.{base.__name__}; it has {len(classes)}."
+        if not classes and base is Plugin:
+            problem += " A model family or an export format needs its decorator instead."
+        raise InputError(problem)
     found = classes[0]
     _refuse_misspelt_hooks(found, path)
     return found if "__dataclass_fields__" in vars(found) else dataclasses.dataclass(found)
@@ -49,6 +52,12 @@ def _subclasses_in(module: ModuleType, base: type) -> list[type]:
     if base is Task:
         return [kind for kind in own if issubclass(kind, Task)]
     return [kind for kind in own if issubclass(kind, base) and not issubclass(kind, Task)]
+
+
+def _registers_something(module: ModuleType) -> bool:
+    """A model family or an export format, whose decorators leave a mark."""
+    own = [item for item in vars(module).values() if getattr(item, "__module__", None) == module.__name__]
+    return any("is_registered" in getattr(item, "__dict__", ()) for item in own)
 
 
 def _find(name: str, base: type) -> Path:

@@ -6,18 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from loratrain import data
+from loratrain.backends.ranks import from_all_ranks
 from loratrain.plugins import Run
 
 Policy = Callable[[], contextlib.AbstractContextManager[Any]]  # within it, the model has that policy's weights
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def model_outputs(

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from loratrain.backends.ranks import from_all_ranks
 from loratrain.data import Step
 from loratrain.plugins import Run
-from loratrain.plugins.tasks._inference import Policy, from_all_ranks, model_outputs
+from loratrain.plugins.tasks._inference import Policy, model_outputs
 from loratrain.plugins.tasks._reference import STARTING_ADAPTER
 from loratrain.prepare import storage
 from loratrain.prepare.examples import Example

@@ -9,9 +9,9 @@ from types import ModuleType
 
 import numpy as np
 
+from loratrain.backends.ranks import from_all_ranks
 from loratrain.plugins import Run
 from loratrain.plugins.tasks._answers import Answer, Reward
-from loratrain.plugins.tasks._inference import from_all_ranks
 from loratrain.plugins.tasks._reward_functions import RewardFunction
 from loratrain.plugins.tasks._reward_model import RewardModel
 from loratrain.prepare.functions import names_a_function

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from loratrain import InputError, data
+from loratrain.backends.ranks import from_all_ranks
 from loratrain.plugins import Run
 from loratrain.plugins.tasks._answers import Answer, Reward
-from loratrain.plugins.tasks._inference import from_all_ranks
 from loratrain.prepare.examples import Encoder, Example
 from loratrain.sampling import decode, sample
 
