@@ -52,14 +52,14 @@ class Documents:
         return documents
 
     @classmethod
-    def after_opening(cls, opening: int, lengths: list[int]) -> Documents:
+    def after_prefix(cls, prefix: int, lengths: list[int]) -> Documents:
         """A prefix of so many tokens, and documents that each see it."""
-        keys = [np.arange(opening)]
-        start = opening
+        keys = [np.arange(prefix)]
+        start = prefix
         for length in lengths:
             keys.append(np.concatenate([keys[0], np.arange(start, start + length)]))
             start += length
-        return cls.seeing([opening, *lengths], keys)
+        return cls.seeing([prefix, *lengths], keys)
 
     def mostly_context(self) -> bool:
         """Whether a copy of its context for each document would come to more than the batch's own tokens."""

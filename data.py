@@ -115,7 +115,8 @@ class Loader:
 
     def _sizes_and_costs(self, examples: list[Example], prefix: int) -> tuple[list[int], list[float]]:
         """A size is what an example adds to a pass that has the prefix already, in tokens."""
-        sizes, costs = [], []
+        sizes = []
+        costs = []
         for example in examples:
             sequences = example.sequences()
             prompt = max(prefix, shared_prefix(sequences, least=1)) if self.share_prefix else 0
@@ -187,7 +188,8 @@ def pack(examples: Sequence[Example], share_prefix: bool = False, weight: float 
     sequences, as in a pair. Each of those is a document, and the context of the documents that follow it.
     """
     tape = _Tape()
-    scored, targets = [], []
+    scored = []
+    targets = []
     prefix_length = shared_prefix(sequences_of(examples)) if share_prefix else 0
     prefix = tape.extend(np.arange(0), examples[0].tokens[:prefix_length])
     for example in examples:

@@ -52,14 +52,16 @@ class TritonGlu(TritonStep):
 
     def backward(self, grad: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
         gate, up = inputs
-        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        grad_gate = gate.new_empty(gate.shape)
+        grad_up = up.new_empty(up.shape)
         return self._launch(gate, up, as_rows(grad), grad_gate, grad_up), (grad_gate, grad_up)
 
     def _launch(
         self, gate: Tensor, up: Tensor, grad: Tensor | None, grad_gate: Tensor | None, grad_up: Tensor | None
     ) -> Tensor:
         output = gate.new_empty(gate.shape)
-        gate, up = as_rows(gate), as_rows(up)
+        gate = as_rows(gate)
+        up = as_rows(up)
         rows, width = gate.shape
         tile_columns = min(next_power_of_two(width), 512)
         tile_rows = TILE // 2 // tile_columns

@@ -17,10 +17,10 @@ def adapted_log_probs_reference(hidden: Tensor, weight: Tensor, low: Tensor, lor
 
 
 def adapted_log_probs(hidden: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor, targets: Tensor) -> Tensor:
-    """The same by lots of positions, each computed again in backward, so that a batch's logits are never held."""
-    lot = positions_at_a_time(hidden.device, len(weight))
+    """The same by chunks of positions, each computed again in backward, so that a batch's logits are never held."""
+    size = positions_at_a_time(hidden.device, len(weight))
     parts = []
-    for x, own_low, own_targets in zip(hidden.split(lot), low.split(lot), targets.split(lot), strict=True):
+    for x, own_low, own_targets in zip(hidden.split(size), low.split(size), targets.split(size), strict=True):
         inputs = x, weight, own_low, lora_B, own_targets
         parts.append(checkpoint(adapted_log_probs_reference, *inputs, use_reentrant=False))
     return torch.cat(parts)

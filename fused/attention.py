@@ -23,7 +23,8 @@ class SharesKeys(abc.ABC):
     """A kind of attention that needs no copy of a context for each document that sees it."""
 
     def __init__(self, documents: Documents, window: int, like: Tensor) -> None:
-        self.documents, self.window = documents, window
+        self.documents = documents
+        self.window = window
 
     @abc.abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -60,7 +61,8 @@ def _for_each_head(q: Tensor, x: Tensor) -> Tensor:
 
 def _unseen(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
     """-inf at the keys after a query, and at those before its window."""
-    hidden, context = like.new_full((queries, keys), -torch.inf), keys - queries
+    hidden = like.new_full((queries, keys), -torch.inf)
+    context = keys - queries
     if not window:
         return hidden.triu_(context + 1)
     return hidden.triu(context + 1) + hidden.tril(context - window)
@@ -69,12 +71,15 @@ def _unseen(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
 def sdpa_attention(documents: Documents, window: int, like: Tensor) -> Attend:
     """PyTorch's kernel, once for each document: one mask over the pack would cost the square of its length."""
     # is_causal lines the queries up with the first keys, so a document with context needs a mask, as does a window.
-    sizes = zip(documents.lengths, documents.key_lengths, strict=True)
-    masks = [_unseen(n, keys, window, like) if keys > min(n, window or n) else None for n, keys in sizes]
+    masks: list[Tensor | None] = []
+    for queries, keys in zip(documents.lengths, documents.key_lengths, strict=True):
+        needs_mask = keys > queries or 0 < window < keys
+        masks.append(_unseen(queries, keys, window, like) if needs_mask else None)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cuda:  # the memory-efficient kernel takes no grouped heads
-            k, v = _for_each_head(q, k), _for_each_head(q, v)
+            k = _for_each_head(q, k)
+            v = _for_each_head(q, v)
         outputs = []
         for mask, *parts in zip(masks, *documents.split(q[None], k[None], v[None], dim=1), strict=True):
             query, key, value = (part.transpose(1, 2) for part in parts)

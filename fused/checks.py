@@ -92,7 +92,8 @@ def _check_one_norm(shapes: Shapes, size: int) -> None:
 
 
 def check_rope(shapes: Shapes) -> None:
-    size, heads = shapes.rotary_size, (shapes.heads, shapes.kv_heads)
+    size = shapes.rotary_size
+    heads = (shapes.heads, shapes.kv_heads)
     q, k, angles = shapes.random(*((TOKENS, count, shapes.head_size) for count in heads), (TOKENS, 2, 1, size // 2))
     cos, sin = angles.unbind(1)
 
@@ -136,11 +137,12 @@ def check_dequantise(shapes: Shapes) -> None:
 
 
 def check_flash(shapes: Shapes) -> None:
-    """Three documents after an opening that all see, with and without a window."""
-    opening, lengths = 150, [1, 20, TOKENS]
-    documents = Documents.after_opening(opening, lengths).to(shapes.device)
+    """Three documents after a prefix that all see, with and without a window."""
+    prefix = 150
+    lengths = [1, 20, TOKENS]
+    documents = Documents.after_prefix(prefix, lengths).to(shapes.device)
     heads = shapes.heads, shapes.kv_heads, shapes.kv_heads
-    inputs = shapes.random(*((opening + sum(lengths), count, shapes.head_size) for count in heads))
+    inputs = shapes.random(*((prefix + sum(lengths), count, shapes.head_size) for count in heads))
 
     def attend(kind: Any, window: int, *tensors: Tensor) -> list[Tensor]:
         return [attention.attend_packed(kind(documents, window, tensors[0]), documents, *tensors)]

@@ -52,22 +52,23 @@ class Call:
 class Calls(NamedTuple):
     main: Call
     key_index: Tensor | None  # the token that each of its keys is
-    opening: Call | None  # from all later queries to an opening that they share
+    prefix: Call | None  # from all later queries to a prefix that they share
 
 
 class FlashAttention(SharesKeys):
-    """A long opening that all documents see gets a call of its own. Any other context is copied for one call only."""
+    """A long prefix that all documents see gets a call of its own. Any other context is copied for one call only."""
 
     @functools.cached_property
     def calls(self) -> Calls:
-        documents, opening = self.documents, None
+        documents = self.documents
+        prefix = None
         window = self.window if self.window < max(documents.key_lengths) else 0
         if documents.apart and documents.mostly_context() and not window:
             bounds = documents.bounds
             after = torch.stack([bounds[0], bounds[-1] - bounds[1]])
-            opening = Call(after, bounds[:2], sum(documents.lengths[1:]), documents.lengths[0], causal=False)
+            prefix = Call(after, bounds[:2], sum(documents.lengths[1:]), documents.lengths[0], causal=False)
             documents = documents.apart
-        return Calls(_causal_call(documents, window), documents.key_index, opening)
+        return Calls(_causal_call(documents, window), documents.key_index, prefix)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         output: Tensor = _Flash.apply(*self.calls, q, k, v)
@@ -75,7 +76,8 @@ class FlashAttention(SharesKeys):
 
 
 def _causal_call(documents: Documents, window: int) -> Call:
-    longest, most_keys = max(documents.lengths), max(documents.key_lengths)
+    longest = max(documents.lengths)
+    most_keys = max(documents.key_lengths)
     return Call(documents.bounds, documents.key_bounds, longest, most_keys, window=window)
 
 
@@ -95,32 +97,36 @@ class _Flash(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, main: Call, index: Tensor | None, opening: Call | None, q: Tensor, k: Tensor, v: Tensor
+        ctx: Any, main: Call, index: Tensor | None, prefix: Call | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         output, log_sums, ctx.state = main.forward(q, _gather(k, index), _gather(v, index))
-        if opening:
-            shared = opening.most_keys
-            other, other_log_sums, _ = opening.forward(q[shared:], k[:shared], v[:shared])
+        if prefix:
+            shared = prefix.most_keys
+            other, other_log_sums, _ = prefix.forward(q[shared:], k[:shared], v[:shared])
             own_log_sums = log_sums[:, shared:]
             share = torch.sigmoid(other_log_sums - own_log_sums)  # [heads, T - shared]
             output[shared:].lerp_(other, share.T[:, :, None].to(other.dtype))
             own_log_sums.copy_(torch.logaddexp(own_log_sums, other_log_sums))
-        ctx.main, ctx.index, ctx.opening = main, index, opening
+        ctx.main = main
+        ctx.index = index
+        ctx.prefix = prefix
         ctx.save_for_backward(q, k, v, output, log_sums)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, log_sums = ctx.saved_tensors
-        grad, index = grads[0].contiguous(), ctx.index
+        grad = grads[0].contiguous()
+        index = ctx.index
         grad_q, grad_k, grad_v = ctx.main.backward(
             ctx.state, grad, q, _gather(k, index), _gather(v, index), output, log_sums
         )
-        grad_k, grad_v = _scatter(grad_k, index, k), _scatter(grad_v, index, v)
-        if ctx.opening:
-            shared = ctx.opening.most_keys
+        grad_k = _scatter(grad_k, index, k)
+        grad_v = _scatter(grad_v, index, v)
+        if ctx.prefix:
+            shared = ctx.prefix.most_keys
             later_log_sums = log_sums[:, shared:].contiguous()  # the operator would not notice its strides
-            more_q, more_k, more_v = ctx.opening.backward(
+            more_q, more_k, more_v = ctx.prefix.backward(
                 ctx.state, grad[shared:], q[shared:], k[:shared], v[:shared], output[shared:], later_log_sums
             )
             grad_q[shared:].add_(more_q)

@@ -27,11 +27,12 @@ def log_probs_reference(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tens
 
 def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool = False) -> Tensor:
     """The same, a part of the logits at a time. A frozen head goes by slices of the vocabulary, and may be narrower."""
-    if weight.requires_grad and torch.is_grad_enabled():  # by positions, each lot computed again in backward
-        lot = positions_at_a_time(hidden.device, len(weight))
-        lots = zip(hidden.split(lot), targets.split(lot), strict=True)
-        return torch.cat([checkpoint(log_probs_reference, x, weight, y, use_reentrant=False) for x, y in lots])
-    result: Tensor = _LogProbs.apply(hidden, weight, targets, hidden.requires_grad and torch.is_grad_enabled(), triton)
+    if weight.requires_grad and torch.is_grad_enabled():  # by chunks of positions, each computed again in backward
+        size = positions_at_a_time(hidden.device, len(weight))
+        chunks = zip(hidden.split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(log_probs_reference, x, weight, y, use_reentrant=False) for x, y in chunks])
+    wants_grad = hidden.requires_grad and torch.is_grad_enabled()
+    result: Tensor = _LogProbs.apply(hidden, weight, targets, wants_grad, triton)
     return result
 
 
@@ -53,14 +54,18 @@ def _logits_at_a_time(device: torch.device) -> int:
 
 
 class _LogProbs(torch.autograd.Function):
-    """The slope of a log-probability is (1 - p) times the target's row of the head less its rivals'
-    mean row. Forward sums that mean while it has the logits, which saves backward a third product.
-    The target stays apart, in fp32: near p = 1, half precision would leave nothing but rounding."""
+    """An online softmax over the tokens other than the target, its rivals, that also finds the gradient.
+
+    d log p / d hidden = (1 - p) (the target's row of the head - the rivals' rows, averaged by their probabilities).
+    Forward sums that average while it has the logits, which saves backward a third product. The target stays
+    apart, in fp32: near p = 1, half precision would leave nothing but rounding.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, wants_grad: bool, triton: bool) -> Tensor:
         ctx.dtype = hidden.dtype
-        hidden, targets = hidden.to(working_dtype(hidden)), targets.contiguous()
+        hidden = hidden.to(working_dtype(hidden))
+        targets = targets.contiguous()
         peak = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
         total = torch.zeros_like(peak)
         rival_rows = torch.zeros_like(hidden, dtype=torch.float32) if wants_grad else None
@@ -68,36 +73,37 @@ class _LogProbs(torch.autograd.Function):
         fold = _triton_fold if triton else _fold
         for start in range(0, len(weight), words):
             rows = weight[start : start + words].to(hidden.dtype)
-            odds, shrink = fold(product(hidden, rows.T), targets, start, peak, total)
+            exps, shrink = fold(product(hidden, rows.T), targets, start, peak, total)
             if rival_rows is not None:
-                torch.addcmul(product(odds, rows), rival_rows, shrink, out=rival_rows)
-            del odds  # before the next slice's logits are made
+                torch.addcmul(product(exps, rows), rival_rows, shrink, out=rival_rows)
+            del exps  # before the next slice's logits are made
         target_rows = weight[targets]
-        lead = (hidden.float() * target_rows).sum(-1, keepdim=True) - (peak + total.log())  # log(p / (1 - p))
+        log_odds = (hidden.float() * target_rows).sum(-1, keepdim=True) - (peak + total.log())  # log(p / (1 - p))
         if rival_rows is not None:
-            ctx.save_for_backward(rival_rows.div_(-total).add_(target_rows).mul_(torch.sigmoid(-lead)))
-        return F.logsigmoid(lead.squeeze(-1))
+            ctx.save_for_backward(rival_rows.div_(-total).add_(target_rows).mul_(torch.sigmoid(-log_odds)))
+        return F.logsigmoid(log_odds.squeeze(-1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (slope,) = ctx.saved_tensors
-        return (grads[0][:, None] * slope).to(ctx.dtype), None, None, None, None
+        (gradient,) = ctx.saved_tensors
+        return (grads[0][:, None] * gradient).to(ctx.dtype), None, None, None, None
 
 
 def _fold(logits: Tensor, targets: Tensor, start: int, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes a slice's rivals into the running `peak` and `total` of their odds, both [S, 1].
+    """Takes a slice's rivals into the running maximum `peak` and the running sum `total` of exp(logit - peak).
 
-    Returns their odds against the new peak, and the factor by which the earlier slices' odds shrink.
+    Both are [S, 1]. Returns the slice's exp(logit - peak), and the factor by which the earlier slices' shrink.
     """
-    wide, column = logits.float(), targets[:, None] - start
+    wide = logits.float()
+    column = targets[:, None] - start
     clamped = column.clamp(0, wide.shape[1] - 1)
     wide.scatter_add_(1, clamped, torch.zeros_like(peak).masked_fill_(clamped == column, -torch.inf))
     new_peak = torch.maximum(peak, wide.amax(-1, keepdim=True))
     shrink = (peak - new_peak).exp_()
-    odds = wide.sub_(new_peak).exp_()
+    exps = wide.sub_(new_peak).exp_()
     peak.copy_(new_peak)
-    total.mul_(shrink).add_(odds.sum(-1, keepdim=True))
-    return odds.to(logits.dtype), shrink
+    total.mul_(shrink).add_(exps.sum(-1, keepdim=True))
+    return exps.to(logits.dtype), shrink
 
 
 def _triton_fold(logits: Tensor, targets: Tensor, start: int, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,11 +152,11 @@ def _loss(
     old_total = tl.load(total + row, real, other=0.0)
     new_peak = tl.maximum(old_peak, tl.max(values, axis=1)[:, None])
     factor = tl.exp(old_peak - new_peak)
-    odds = tl.exp(values - new_peak)
-    new_total = old_total * factor + tl.sum(odds, axis=1)[:, None]
+    exps = tl.exp(values - new_peak)
+    new_total = old_total * factor + tl.sum(exps, axis=1)[:, None]
 
     tl.debug_barrier()  # every warp must have read the old peak and total before one overwrites them
-    tl.store(logits + row * words + column, odds, inside)
+    tl.store(logits + row * words + column, exps, inside)
     tl.store(peak + row, new_peak, real)
     tl.store(total + row, new_total, real)
     tl.store(shrink + row, factor, real)

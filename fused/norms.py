@@ -29,7 +29,8 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float, plus_one: bool = False) -
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, Pullback]:
-    weight, bias = weight.to(x.dtype), bias.to(x.dtype)
+    weight = weight.to(x.dtype)
+    bias = bias.to(x.dtype)
     output, mean, inverse = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
 
     def pullback(grad: Tensor) -> tuple[Tensor, None, None]:
@@ -65,7 +66,8 @@ class TritonRmsNorm(TritonStep):
 
     def add_backward(self, grad: Tensor, skipped: Tensor | None, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of x, and x's gradient. `skipped` is the part of it that went around the norm."""
-        output, grad_x = x.new_empty(x.shape), x.new_empty(x.shape)
+        output = x.new_empty(x.shape)
+        grad_x = x.new_empty(x.shape)
         inputs = {"x": x, "grad": grad, "skipped": skipped}
         self._launch(_rms_norm_backward, weight, inputs, output=output, grad_x=grad_x)
         return output, grad_x

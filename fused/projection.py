@@ -63,14 +63,17 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, products: Products, before: CheapStep, count: int, *tensors: Any) -> tuple[Tensor, ...]:
         x, _ = before(*tensors[:count])  # [T, in]
         outputs, kept = products.forward(x, tensors[count:])
-        ctx.products, ctx.before, ctx.count = products, before, count
+        ctx.products = products
+        ctx.before = before
+        ctx.count = count
         ctx.save_for_backward(*tensors[:count], *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         saved = ctx.saved_tensors
-        inputs, kept = saved[: ctx.count], saved[ctx.count :]
+        inputs = saved[: ctx.count]
+        kept = saved[ctx.count :]
         wants_input = any(ctx.needs_input_grad[3 : 3 + ctx.count])  # not so in the first block
         grad_x, grad_lows, grad_bs = ctx.products.backward(grads, kept, wants_input)
         x, grad_inputs = recompute_and_pull_back(ctx.before, grad_x, inputs)
@@ -84,7 +87,8 @@ class _AddAndProject(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         total, normed = norm.add_forward(x, added, weight)
         outputs, kept = products.forward(normed, operands)
-        ctx.products, ctx.norm = products, norm
+        ctx.products = products
+        ctx.norm = norm
         ctx.save_for_backward(total, weight, *kept)
         return total, *outputs
 
@@ -136,10 +140,12 @@ class Products:
     adapter_dtype: torch.dtype
 
     def forward(self, x: Tensor, operands: Sequence[Any]) -> tuple[list[Tensor], list[Tensor | None]]:
-        dtype, x = x.dtype, x.to(working_dtype(x))
+        dtype = x.dtype
+        x = x.to(working_dtype(x))
         rest = iter(operands)
         weights = _take(rest, len(self.layers))
-        kept, adapted = list(weights), {}
+        kept = list(weights)
+        adapted = {}
         for group in self.groups:
             mask, a, *bs = _take(rest, 2 + len(group.members))
             _take(rest, 2 * len(group.members))  # the As and Bs themselves
@@ -158,11 +164,14 @@ class Products:
         self, grads: Sequence[Tensor], kept: Sequence[Any], wants_input: bool
     ) -> tuple[Tensor | None, list[Tensor], list[list[Tensor]]]:
         """All that can be found without the input: its gradient, and by group those of the low product and the Bs."""
-        dtype, grads = grads[0].dtype, [grad.to(working_dtype(grad)) for grad in grads]
+        dtype = grads[0].dtype
+        grads = [grad.to(working_dtype(grad)) for grad in grads]
         grad_x: Tensor | None = None
-        grad_lows, grad_bs = [], []
+        grad_lows = []
+        grad_bs = []
         for group, mask, low, a, bs in self._by_group(kept):
-            grad_low, own_bs = torch.empty_like(low), []
+            grad_low = torch.empty_like(low)
+            own_bs = []
             for member, columns, b in zip(group.members, group.columns(), bs, strict=True):
                 grad_low[:, columns].addmm_(grads[member], b, beta=0, alpha=group.gain)
                 own_bs.append(gradient_product(grads[member], low[:, columns], self.adapter_dtype))
@@ -189,7 +198,8 @@ class Products:
         return found
 
     def _by_group(self, kept: Sequence[Any]) -> list[Kept]:
-        rest, groups = iter(kept[len(self.layers) :]), []
+        rest = iter(kept[len(self.layers) :])
+        groups = []
         for group in self.groups:
             mask, low, a, *bs = _take(rest, 3 + len(group.members))
             groups.append(Kept(group, mask, low, a, bs))
@@ -208,7 +218,8 @@ def _plan(layers: Sequence[Layer], like: Tensor) -> tuple[Products, list[Tensor 
     alike = all(masks[number] is None and gains[number] == gains[adapted[0]] for number in adapted)
     memberships = [adapted] if adapted and alike else [[number] for number in adapted]
 
-    groups, adapter_dtype = [], torch.float32
+    groups = []
+    adapter_dtype = torch.float32
     operands: list[Tensor | None] = [layer.weight for layer in layers]
     for members in memberships:
         a_matrices: list[Any] = [layers[number].lora_A for number in members]

@@ -30,7 +30,8 @@ def quantise(weight: Tensor, kind: str, double: bool, device: torch.device) -> t
     # In slices, since the CPU kernel takes many times its input in memory.
     slices = (part.to(device, torch.float32) for part in weight.reshape(-1).split(2**20))
     parts = [bnb.quantize_4bit(part, blocksize=64, quant_type=kind) for part in slices]
-    codes, scales = torch.cat([codes.flatten() for codes, _ in parts]), torch.cat([state.absmax for _, state in parts])
+    codes = torch.cat([codes.flatten() for codes, _ in parts])
+    scales = torch.cat([state.absmax for _, state in parts])
     if not double:
         return codes, [scales]
     offset = scales.mean()
@@ -50,8 +51,8 @@ def dequantise(
     absmax = scales[0]
     if len(scales) > 1:
         absmax = bnb.dequantize_blockwise(absmax, absmax=scales[1], code=scales[2], blocksize=256) + scales[3]
-    known = bnb.QuantState(absmax, torch.Size(shape), blocksize=64, quant_type=kind, dtype=dtype)
-    weight: Tensor = bnb.dequantize_4bit(codes.view(-1, 1), known)
+    state = bnb.QuantState(absmax, torch.Size(shape), blocksize=64, quant_type=kind, dtype=dtype)
+    weight: Tensor = bnb.dequantize_4bit(codes.view(-1, 1), state)
     return weight
 
 

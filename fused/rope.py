@@ -66,8 +66,10 @@ class _TritonRotate(torch.autograd.Function):
 
 def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
     q, k = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k))
-    cos, sin = as_rows(cos), as_rows(sin)
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    cos = as_rows(cos)
+    sin = as_rows(sin)
+    q_out = q.new_empty(q.shape)
+    k_out = k.new_empty(k.shape)
     rows, heads, size = q.shape
     half = cos.shape[1]
     tile_rows = max(1, TILE // 2 // next_power_of_two(size))

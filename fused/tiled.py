@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,11 @@ class Piece:
     keys: np.ndarray  # the token that each key of the document is
     places: np.ndarray  # of the queries, among those keys
 
+    def reach(self, window: int) -> np.ndarray:
+        """The places of the keys that any of its queries sees."""
+        first = max(0, self.places[0] + 1 - window) if window else 0
+        return np.arange(first, self.places[-1] + 1)
+
 
 @dataclass
 class Tile:
@@ -49,7 +55,8 @@ class Tile:
 class TiledAttention(SharesKeys):
     @functools.cached_property
     def tiles(self) -> list[Tile]:
-        tiles, start = [], 0
+        tiles = []
+        start = 0
         for pieces in _pieces_by_tile(self.documents, self.window):
             tiles.append(_tile(pieces, start, self.window))
             start = tiles[-1].queries.stop
@@ -70,7 +77,7 @@ def _pieces_by_tile(documents: Documents, window: int) -> list[list[Piece]]:
     tiles: list[list[Piece]] = []
     room = 0
     for length, key_length, end in zip(documents.lengths, documents.key_lengths, ends, strict=True):
-        count = 1 if _is_plainly_causal(length, key_length, window) else -(-length // LONGEST_PIECE)
+        count = 1 if _is_plainly_causal(length, key_length, window) else math.ceil(length / LONGEST_PIECE)
         for places in np.array_split(np.arange(key_length - length, key_length), count):
             if len(places) > room:
                 tiles.append([])
@@ -82,7 +89,7 @@ def _pieces_by_tile(documents: Documents, window: int) -> list[list[Piece]]:
 
 def _tile(pieces: list[Piece], start: int, window: int) -> Tile:
     queries = slice(start, start + sum(len(piece.places) for piece in pieces))
-    reaches = [np.arange(max(0, p.places[0] + 1 - window) if window else 0, p.places[-1] + 1) for p in pieces]
+    reaches = [piece.reach(window) for piece in pieces]
     keys = np.unique(np.concatenate([piece.keys[reach] for piece, reach in zip(pieces, reaches, strict=True)]))
     is_a_run = keys[-1] - keys[0] + 1 == len(keys)
     which = slice(int(keys[0]), int(keys[-1]) + 1) if is_a_run else torch.from_numpy(keys)
@@ -111,7 +118,8 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tiles: list[Tile], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        output = q.new_empty(q.shape)
+        log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
         for tile in tiles:
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 *tile.operands(q, k, v), 0.0, tile.mask is None, attn_mask=tile.mask
@@ -125,7 +133,8 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, log_sums = ctx.saved_tensors
         grad_q = q.new_empty(q.shape)
-        grad_k, grad_v = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
+        grad_k = k.new_zeros(k.shape, dtype=torch.float32)
+        grad_v = v.new_zeros(v.shape, dtype=torch.float32)
         for tile in ctx.tiles:
             grad, *results = (_for_kernel(x[tile.queries]) for x in (grads[0], output, log_sums))
             found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(

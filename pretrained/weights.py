@@ -49,7 +49,8 @@ def weight_files(repository: Repository) -> list[Path]:
 def fingerprint(repository: Repository, has_weights: bool) -> str:
     """Tells models apart wherever they lie, from config.json and 256 samples of each weight file."""
     digest = hashlib.sha256(repository.require("config.json").read_bytes())
-    for path in weight_files(repository) if has_weights else []:
+    files = weight_files(repository) if has_weights else []
+    for path in files:
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(256):

@@ -43,7 +43,7 @@ def test_a_capacity_suits_the_pass_that_it_was_made_for():
     for _ in range(500):
         lengths = chance.integers(1, 2 ** chance.integers(1, 13), size=chance.integers(1, 40)).tolist()
         opening = int(chance.integers(1, 1 + min(lengths)))
-        for documents in (data.Documents.of(lengths, lengths), data.Documents.after_opening(opening, lengths)):
+        for documents in (data.Documents.of(lengths, lengths), data.Documents.after_prefix(opening, lengths)):
             assert Capacity.around(documents).suits(documents)
 
 

@@ -77,7 +77,8 @@ def architecture(model: str | None) -> Architecture:
 
 def weightless_model(run: Run) -> Decoder:
     """As it would be on the card, with its adapters."""
-    config, model = run.config, pretrained.skeleton(run.architecture)
+    config = run.config
+    model = pretrained.skeleton(run.architecture)
     modules = pretrained.weighted_modules(model)
     with META:
         lora.inject(modules, pretrained.fresh_adapter(config, modules, []), seed=0)
@@ -121,7 +122,8 @@ def trace(bench: Trace) -> dict[str, Any]:
     checkpointed = shape.layers if bench.checkpoint_layers == "all" else min(shape.layers, bench.checkpoint_layers)
     model = weightless_model(run)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    run.attention, run.adapter_weights = "flash", sum(weight.numel() for weight in trained)
+    run.attention = "flash"
+    run.adapter_weights = sum(weight.numel() for weight in trained)
     run.kernels = frozenset(tuning.useful_kernels(model) if bench.kernels == "triton" else ())
     model.configure(dtype=run.dtype, fast=True, attention=run.attention, checkpoint_layers=checkpointed)
     tuning.use_kernels(model, run.kernels)
@@ -140,7 +142,8 @@ def trace(bench: Trace) -> dict[str, Any]:
             passes.append(costs)
 
     first, later = map(totals, passes)
-    tokens, keys = len(batch.tokens), sum(batch.documents.key_lengths)
+    tokens = len(batch.tokens)
+    keys = sum(batch.documents.key_lengths)
     planned = Footprint(run, bench.prefix + bench.tokens).pass_peak(tokens, keys, checkpointed)
     figures = {"tokens": tokens, "first_pass": first, "peak_bytes": tracer.peak, "planned_bytes": round(planned)}
     return later | figures
@@ -162,7 +165,8 @@ def table(figures: dict[str, Any]) -> str:
     lines.append(f"{'':24}{'launches':>10}{'GB moved':>10}{'est. ms':>10}")
     for name, cost in (figures["work"] | {"all": figures, "all, first of a step": figures["first_pass"]}).items():
         lines.append(f"{name:24}{cost['launches']:10,}{cost['bytes'] / 1e9:10.1f}{cost['ms']:10.1f}")
-    peak, planned = figures["peak_bytes"], figures["planned_bytes"]
+    peak = figures["peak_bytes"]
+    planned = figures["planned_bytes"]
     lines += ["", f"Outside base products and attention: {figures['outside_ms']:.1f} ms."]
     lines.append(f"Peak memory: {peak / 1e9:.2f} GB. Planned: {planned / 1e9:.2f} GB ({planned / peak - 1:+.1%}).")
     return "\n".join(lines)

@@ -77,12 +77,15 @@ class PaddedPass:
             bounds=zeros(capacity.documents + 1, torch.int32),
             key_bounds=zeros(capacity.documents + 1, torch.int32),
         )
-        every_token, unread = torch.arange(capacity.tokens, device=like.device), zeros(capacity.tokens)
+        every_token = torch.arange(capacity.tokens, device=like.device)
+        unread = zeros(capacity.tokens)
         self.batch = Batch(unread, zeros(capacity.tokens), documents, every_token, unread, unread)
 
     def fill(self, x: Tensor, batch: Batch) -> None:
         """The padding keeps the values of an earlier pass, which serve as well as any."""
-        capacity, own, given = self.capacity, self.batch.documents, batch.documents
+        capacity = self.capacity
+        own = self.batch.documents
+        given = batch.documents
         self.x[: len(x)].copy_(x)
         self.batch.positions[: len(x)].copy_(batch.positions)
         _fill(own.bounds, given.bounds, capacity.tokens)

@@ -67,8 +67,10 @@ class Recording:
     """Forward reads `inputs` and writes `output`. Backward reads `grad_output` and writes `grads`."""
 
     def __init__(self, blocks: Blocks, inputs: PaddedPass, grads: Tensor, pool: Any) -> None:
-        self.inputs, self.grads = inputs, grads
-        self.output, self.grad_output = torch.zeros_like(inputs.x), torch.zeros_like(inputs.x)
+        self.inputs = inputs
+        self.grads = grads
+        self.output = torch.zeros_like(inputs.x)
+        self.grad_output = torch.zeros_like(inputs.x)
         pullbacks = []
 
         def forward() -> None:
@@ -87,7 +89,9 @@ class Replayer:
     """Stands in for Decoder.through_blocks. A pass that no recording suits goes the usual way."""
 
     def __init__(self, decoder: Decoder, most_tokens: int, log: Callable[[str], None]) -> None:
-        self.decoder, self.most_tokens, self.log = decoder, most_tokens, log
+        self.decoder = decoder
+        self.most_tokens = most_tokens
+        self.log = log
         self.recordings: dict[Capacity, Recording] = {}
         self.replayed_passes = 0
         self.addresses: list[int] = []  # of the weights, as recorded
@@ -162,7 +166,8 @@ class Replayer:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replayer: Replayer, recording: Recording, *weights: Tensor) -> Tensor:
-        ctx.replayer, ctx.recording = replayer, recording
+        ctx.replayer = replayer
+        ctx.recording = recording
         replayer.unfinished = weakref.ref(ctx)
         recording.forward()
         return recording.output.detach()
@@ -175,5 +180,6 @@ class _Replay(torch.autograd.Function):
         replayer.unfinished = None
         recording.grad_output.copy_(grads[0])
         recording.backward()
-        parts, weights = recording.grads.clone().split(replayer.blocks.sizes), replayer.blocks.trainable.values()
+        parts = recording.grads.clone().split(replayer.blocks.sizes)
+        weights = replayer.blocks.trainable.values()
         return None, None, *(part.view_as(weight) for part, weight in zip(parts, weights, strict=True))

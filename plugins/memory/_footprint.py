@@ -81,7 +81,8 @@ class Footprint:
 
 
 def _loss_memory(run: Run, is_fused: bool) -> Memory:
-    shape, value_bytes = run.architecture, run.dtype.itemsize
+    shape = run.architecture
+    value_bytes = run.dtype.itemsize
     working = (2 + 3 * FP32_BYTES) * shape.width  # the hidden state, and three rows in fp32
     if not is_fused:
         working += 3 * FP32_BYTES * shape.vocabulary  # the logits, their log-softmax and its gradient
@@ -93,7 +94,9 @@ class Estimate(Footprint):
     """One rank's peak in bytes on the run's own data: resident memory on a CPU, allocated memory on a card."""
 
     def __init__(self, run: Run, in_use: int) -> None:
-        config, shape, rows = run.config, run.architecture, run.dataset.train
+        config = run.config
+        shape = run.architecture
+        rows = run.dataset.train
         copies, added_tokens = run.task.growth
         lengths = rows.lengths() + added_tokens
         self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())

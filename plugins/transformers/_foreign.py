@@ -145,7 +145,8 @@ def _adopt(theirs: Any) -> Linear:
     weight = theirs.weight.data.T if transposed else theirs.weight.data
     with torch.device("meta"):
         layer = Linear(weight.shape[1], weight.shape[0], bias=False, transposed=transposed)
-    layer.weight, layer.bias = lora.frozen(weight), theirs.bias
+    layer.weight = lora.frozen(weight)
+    layer.bias = theirs.bias
     return layer
 
 
