@@ -1,7 +1,8 @@
-"""Keeps the names of earlier releases working. Nothing else in loratrain uses them, or needs to know of this file.
+"""Keeps the names of earlier releases working. Nothing else in loratrain uses them.
 
 `FORWARDED` says where each name is now. An import hook acts on it, so nothing is imported before it is asked for.
-A name whose arguments have changed leads to a small adapter in released/.
+A name whose arguments have changed leads to a small adapter in released/. Only code that reads weights' names from
+what was stored needs to know of this file: see its last two functions.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ import importlib.util
 import inspect
 import operator
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -23,6 +25,7 @@ from typing import Any
 #   module:name    under another name
 #   .path          an attribute of the same object
 # `module:Class()` leads to an __init__ for the calls that today's does not take.
+# `module:Class.attribute=` leads to a function that is told when that attribute is replaced.
 FORWARDED = {
     "plugins._chart": "plugins.report._chart",
     "plugins._exchange": "plugins.diloco._exchange",
@@ -118,8 +121,10 @@ FORWARDED = {
     "lora:linear": "fused.products",
     "lora:local": "optim",
     "lora:quantise": "fused.quantised",
-    "lora:settle": "lora:materialise",
+    "lora:settle": "pretrained:materialise",
+    "lora:stored_dtype": "pretrained",
     "model:Architecture()": "released.model:flat_architecture",
+    "model:Architecture.block_weights": "model:Architecture.largest_block_weights",
     "model:Architecture.biased": "released.model:Flat.biased",
     "model:Architecture.head_size": "released.model:Flat.head_size",
     "model:Architecture.heads": "released.model:Flat.heads",
@@ -158,12 +163,15 @@ FORWARDED = {
     "model:Block.shape": "released.model:ReleasedBlock.shape",
     "model:Block.turned": "released.model:ReleasedBlock.turned",
     "model:Block.up": "released.model:ReleasedBlock.up",
+    "model:Decoder.__init_subclass__": "released.model:ReleasedDecoder.__init_subclass__",
+    "model:Decoder.shape=": "released.model:ReleasedDecoder.replace_shape",
     "model:Decoder.angles": "released.model:ReleasedDecoder.angles",
     "model:Decoder.attention": ".attention_kernel",
     "model:Decoder.long_rope": "released.model:ReleasedDecoder.long_rope",
     "model:Decoder.rope": "released.model:ReleasedDecoder.rope",
     "model:Decoder.window_rope": "released.model:ReleasedDecoder.window_rope",
     "model:HALVES": "released.model",
+    "model:Norm": "layers.norms",
     "model:Rope": "layers.rope",
     "model:choose_attention": "released.model",
     "model:decode": "sampling",
@@ -222,6 +230,8 @@ FORWARDED = {
     "train:forward": "released.loop",
     "train:same_on_all_ranks": "backends.ranks",
 }
+# A weight's path in a block, as the first release had it: the layer's number, and the module.
+RELEASED_PATH = r"blocks\.(\d+)\.((?:qkv|attention_out|up|down)\.\d|[qk]_norm|(?:attention|mlp)_out_norm)\b"
 
 
 def _resolve(target: str, name: str) -> Any:
@@ -254,11 +264,14 @@ def _renamed(path: str) -> property:
 
 def _forward_attributes(kind: Any, targets: dict[str, str]) -> None:
     for name, target in targets.items():
-        setattr(kind, name, _renamed(target[1:]) if target.startswith(".") else _Attribute(target, name))
+        if name.isidentifier():
+            setattr(kind, name, _renamed(target[1:]) if target.startswith(".") else _Attribute(target, name))
     plain_setattr = kind.__setattr__
 
     def assign(instance: Any, name: str, value: Any) -> None:
         """A torch module would file a layer under the old name, where nothing reads it."""
+        if f"{name}=" in targets and name in vars(instance):
+            _resolve(targets[f"{name}="], name)(instance, value)
         forwarded = inspect.getattr_static(type(instance), name) if name in targets else None
         if isinstance(forwarded, _Attribute):
             forwarded = forwarded.resolve()
@@ -367,3 +380,13 @@ def install() -> None:
 def released_weight_names(model: Any) -> list[tuple[str, Any]]:
     """For a setting that picks weights by name: those in the blocks, as earlier releases called them."""
     return list(_resolve("released.model", "weight_names")(model))
+
+
+def with_todays_weight_names(stored: dict[str, Any], architecture: Any) -> dict[str, Any]:
+    """What plugins kept in a checkpoint. Keys with a weight's released name in them are found by today's too."""
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            stored[key] = with_todays_weight_names(value, architecture)
+    if architecture.has_our_layers and any(re.search(RELEASED_PATH, str(key)) for key in stored):
+        stored = _resolve("released.model", "by_either_name")(stored, architecture)
+    return stored

@@ -66,7 +66,8 @@ class Loader:
 
         `part` (i, n) makes this the i-th of n jobs, which draw n batches a step between them.
         """
-        rows_per_step = batch_size * part[1]
+        _, jobs = part
+        rows_per_step = batch_size * jobs
         per_epoch = steps_per_epoch(len(rows), rows_per_step)
         order = np.arange(len(rows))
         for step in steps:
@@ -95,7 +96,8 @@ class Loader:
         def make_step(examples: list[Example], position_after: Position) -> Step:
             return dataclasses.replace(self.step(own_part(examples, part)), position=position_after)
 
-        batches = stream.batches(batch_size * part[1], self.rank, self.world_size, gather, position)
+        _, jobs = part
+        batches = stream.batches(batch_size * jobs, self.rank, self.world_size, gather, position)
         return itertools.starmap(make_step, itertools.islice(batches, len(steps)))
 
     def step(self, examples: list[Example]) -> Step:
@@ -107,7 +109,7 @@ class Loader:
         for rows in deal(sizes, costs, room, self.world_size)[self.rank]:
             if rows:
                 batch = pack([examples[row] for row in rows], self.share_prefix)
-            else:  # sharded weights are gathered in every pass, so no rank can sit one out
+            else:  # sharded weights are gathered in every pass, so this rank runs a row whose loss counts for nothing
                 cheapest = examples[int(np.argmin(costs))]
                 batch = pack([cheapest], self.share_prefix, weight=0.0)
             passes.append(batch.to(self.device))

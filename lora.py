@@ -28,8 +28,8 @@ class Adaptable(nn.Module):
     lora_B: nn.Parameter | None  # [out, r]
     scale = 0.0
     dropout = 0.0
-    is_table = False  # an embedding or a head, which a fresh adapter leaves out
-    is_lookup = False  # its rows are looked up, not multiplied
+    is_table = False  # it has a row for each token or position: an embedding, or the head
+    is_lookup = False  # and is indexed, as an embedding is. The head is multiplied
     casts_weights = True  # so they may be stored in a narrower dtype than the activations'
 
     @property
@@ -89,9 +89,10 @@ class Linear(FrozenLinear, Adaptable):
         return self.scale if mask is None else self.scale / (1 - self.dropout)
 
     def can_fuse(self) -> bool:
-        """fused.project gives W and the bias no gradient, and would pass over what a subclass changes."""
+        """fused.project gives W and the bias no gradient, and would pass over a hook, or what a subclass changes."""
         is_frozen = not self.weight.requires_grad and (self.bias is None or not self.bias.requires_grad)
-        return is_frozen and type(self) is Linear
+        has_hooks = bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks)
+        return is_frozen and not has_hooks and type(self) is Linear
 
     def merged(self) -> Tensor:
         weight = self.as_trained()
@@ -266,24 +267,3 @@ def _add_token_rows(by_name: Mapping[str, Embedding], adapter: Adapter) -> None:
             table.register_buffer("row_ids", torch.tensor(tokens), persistent=False)
             rows = nn.Parameter(table.weight[tokens].float())
             table.rows = shared.setdefault((id(table.weight), *tokens), rows)
-
-
-def materialise(modules: Iterable[nn.Module], dtype: torch.dtype, device: torch.device, home: torch.device) -> None:
-    """Reads these modules' own weights from their mapped files: quantised on `device`, and then kept on `home`."""
-    done: set[Tensor] = set()  # a tied weight comes twice
-    for module in modules:
-        if quantise_on := getattr(module, "quantise_on", None):
-            quantise_on(device)
-        for weight in set(module.parameters(recurse=False)) - done:
-            stored = stored_dtype(weight, dtype)
-            weight.data = weight.data.to(home, stored, copy=True, memory_format=torch.contiguous_format)
-            done.add(weight)
-        for name, values in module.named_buffers(recurse=False):
-            setattr(module, name, values.to(home, copy=True))
-
-
-def stored_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """fp32 for what is trained, and `dtype` for the base. Quantised codes stay bytes."""
-    if weight.requires_grad:
-        return torch.float32
-    return dtype if weight.is_floating_point() else weight.dtype

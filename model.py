@@ -19,7 +19,7 @@ from loratrain.layers.cache import KeyValueCache
 from loratrain.layers.context import ATTENTION, Context
 from loratrain.layers.deferred import Sum
 from loratrain.layers.heads import Head, Score
-from loratrain.layers.norms import NoNorm, Norm
+from loratrain.layers.norms import deferred
 from loratrain.layers.rope import RotaryEmbedding
 from loratrain.layers.sublayer import Mixer, Sublayer, select
 from loratrain.lora import Embedding
@@ -40,7 +40,7 @@ def checkpointable(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class Block(nn.Module):
     """The unit that FSDP and ZeRO-3 gather, and that is checkpointed. `attention` may be any mixer of tokens."""
 
-    def __init__(self, attention_norm: Norm | NoNorm, attention: Mixer, mlp_norm: Norm | NoNorm, mlp: Sublayer) -> None:
+    def __init__(self, attention_norm: nn.Module, attention: Mixer, mlp_norm: nn.Module, mlp: Sublayer) -> None:
         super().__init__()
         self.attention_norm = attention_norm
         self.mlp_norm = mlp_norm
@@ -55,8 +55,8 @@ class Block(nn.Module):
         `Sum` and `deferred` leave the add and the norms to the products that read them, which saves memory.
         `angles` are RoPE's, `attend` mixes this batch's tokens, and `keep` picks the positions to return, if not all.
         """
-        h = Sum(select(x, keep), self.attention(self.attention_norm.deferred(x), angles, attend, keep))
-        return h + self.mlp(self.mlp_norm.deferred(h))  # type: ignore[no-any-return]
+        h = Sum(select(x, keep), self.attention(deferred(self.attention_norm, x), angles, attend, keep))
+        return h + self.mlp(deferred(self.mlp_norm, h))  # type: ignore[no-any-return]
 
     def configure(self, fast: bool, checkpointed: bool) -> None:
         self.attention.configure(fast, self.attention_norm)
@@ -88,7 +88,7 @@ class Decoder(nn.Module):
         self.attention_kernel = ATTENTION["sdpa"]
         self.dtype = torch.float32
 
-    def forward(self, batch: Batch, logits: bool = False, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(self, batch: Batch, logits: bool = False, cache: KeyValueCache | None = None) -> Any:
         """At the scored positions: the targets' log-probabilities [S], or on request the logits [S, vocabulary].
 
         With a task's head, its outputs [S, outputs], after a column of log-probabilities unless it is a classifier.
@@ -97,13 +97,13 @@ class Decoder(nn.Module):
         x = self.through_blocks(x, batch, cache)  # [S, width]
         x = self.norm(x)
 
-        output: Any = None
+        log_probs = None
         if self.head is not None:
             tempered = x if batch.temperature == 1 else x / batch.temperature
-            output = self.head(tempered, None if logits else batch.targets)
-        if self.score is not None and not logits:
-            output = self.score(x, output)
-        return output  # type: ignore[no-any-return]
+            if logits:
+                return self.head(tempered, None)
+            log_probs = self.head(tempered, batch.targets)
+        return log_probs if self.score is None else self.score(x, log_probs)
 
     def embed(self, batch: Batch) -> Tensor:
         x: Tensor = self.embedding(batch.tokens).to(self.dtype)
@@ -148,13 +148,19 @@ class Architecture:
     width: int
     tied: bool  # the head is the embedding
     make_block: Callable[[int], Block]  # from the layer's number
-    make_norm: Callable[[int], Norm | NoNorm]  # the one after the last block, from its size
+    make_norm: Callable[[int], nn.Module]  # the one after the last block, from its size
     names: Mapping[str, str] | None = None  # Hugging Face's, by ours. None for another library's network
     learned_positions: bool = False  # an embedding of positions is added to that of the tokens
     embedding_gain: float = 1.0
     padding_id: int | None = None  # a token whose row transformers keeps out of an embedding's adapter
     overflows_fp16: bool = False  # its activations do
     pads_rows: bool = False  # a network that can't take packed rows, and so shares no prefix and keeps no cache
+    has_our_layers: bool = True  # if not, `make_block` gives stand-ins of about the right size
+
+    @property
+    def keeps_own_names(self) -> bool:
+        """As another library's network does, which also loads its own weights."""
+        return self.names is None
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -175,8 +181,7 @@ class Architecture:
     def flops_per_key(self) -> int:
         return sum(mixer.flops_per_key() for mixer in self.mixers)
 
-    def block_weights(self) -> int:
-        """Of the largest block."""
+    def largest_block_weights(self) -> int:
         return max(self.weights_by_block, default=0)
 
     def flops(self, tokens: int, scored: int) -> float:

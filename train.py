@@ -48,13 +48,13 @@ MAX_SKIPPED_STEPS = 5  # in a row, once fp16's loss scale can fall no further
 
 
 class Trainer:
-    """`__call__`, further down, runs `plan`, `load` and `fit` in turn. `self.hook(...)` calls the plugins."""
+    """A run is `plan`, `load`, `fit` and `finish`, in turn. The details of the first two are in plugins/_setup.py."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.config = run.config
         self.task = run.task
-        self.hook = Hooks(run)
+        self.hook = Hooks(run)  # calls the plugins
         self.folder = _checkpoints.run_folder(run)
         self.progress = Progress(optim.first_loss_scale(run.dtype))
         self.weights_were_set = False  # by a plugin, since the last validation
@@ -105,9 +105,9 @@ class Trainer:
             if metrics is None:
                 break
             run.step += 1
+            reported_step = run.step
             self.report(step, metrics)
-
-            if run.step != self.progress.metrics["step"]:  # a plugin has skipped ahead
+            if run.step != reported_step:  # a plugin has skipped ahead
                 steps = self.steps()
             if is_due(run.step, config.save_every):
                 run.request_save()
@@ -130,10 +130,10 @@ class Trainer:
                 outputs = self.task.loss(run.model, batch)  # the forward pass; each output is a sum
                 backend.backward(outputs["loss"] * batch.weight / units, progress.loss_scale or 1.0)
                 outputs = _scoring.count_pass(run, batch, outputs, sums)
-                if "on_pass" in self.hook.implemented:
+                if "on_pass" in self.hook.implemented:  # a hook that nobody has costs a pass nothing
                     self.hook("on_pass", batch, outputs)
 
-        if "on_gradients" in self.hook.implemented:
+        if "on_gradients" in self.hook.implemented:  # it makes the backend reduce and unscale them first
             _optimizer.show_gradients(run, self.hook, backend)
         rate = optim.set_rates(backend.optimizer, self.config.optim, run.step, run.total_steps)
         grad_norm = backend.step()  # clips and updates, unless the gradient is not finite
@@ -174,7 +174,7 @@ class Trainer:
         if step.position:
             run.result["stream"] = {"epoch": step.position["epoch"], "tally": step.position["tally"]}
         self.hook("on_step", progress.metrics)
-        if progress.steps_since_overflow == 0:
+        if progress.last_step_was_skipped:
             run.log(f"warning: step {run.step} changed nothing: its gradient is not finite.")
         if progress.skipped == MAX_SKIPPED_STEPS:
             self.saver.finish()

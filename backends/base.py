@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError, lora, optim, suggestion
+from loratrain import InputError, optim, pretrained, suggestion
 from loratrain.backends import optimizer_trial
 from loratrain.backends.ranks import Ranks
 from loratrain.config import Config
@@ -49,7 +49,7 @@ class Backend:
         self.materialise(model)
 
     def materialise(self, module: nn.Module) -> None:
-        lora.materialise(module.modules(), self.base_dtype, self.ranks.device, self.ranks.device)
+        pretrained.materialise(module.modules(), self.base_dtype, self.ranks.device, self.ranks.device)
 
     def plugin_optimizer(self) -> torch.optim.Optimizer | None:
         optimizer = self.build_optimizer(dict(self.trainable))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError, lora, optim, user_path
+from loratrain import InputError, optim, pretrained, user_path
 from loratrain.backends import optimizer_trial
 from loratrain.backends.base import Backend, OptimizerBuilder
 from loratrain.backends.ranks import Ranks
@@ -104,7 +104,7 @@ class DeepSpeed(Backend):
         for weight in outside_blocks:  # the embeddings are large, so only their slices are cast
             weight.data = weight.data.to(self.ranks.device, copy=True)  # DeepSpeed writes to it
             self._partition(nn.ParameterList([weight]))
-            weight.ds_tensor.data = weight.ds_tensor.data.to(lora.stored_dtype(weight, self.base_dtype))
+            weight.ds_tensor.data = weight.ds_tensor.data.to(pretrained.stored_dtype(weight, self.base_dtype))
         for block in model.blocks:
             self.materialise(block)
             self._partition(block)

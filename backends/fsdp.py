@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from loratrain import InputError, lora, optim
+from loratrain import InputError, optim, pretrained
 from loratrain.backends import optimizer_trial
 from loratrain.backends.base import Backend, OptimizerBuilder
 from loratrain.backends.ranks import Ranks, ranks_on_this_node
@@ -59,7 +59,7 @@ class FSDP(Backend):
     def _as_stored(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
             return tensor
-        return tensor.to(lora.stored_dtype(tensor, self.base_dtype))
+        return tensor.to(pretrained.stored_dtype(tensor, self.base_dtype))
 
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         super().check_optimizer(optimizer)

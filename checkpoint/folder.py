@@ -56,7 +56,8 @@ class RunFolder:
     def names(self) -> list[str]:
         """What this run may write, move or remove."""
         has_profile = self.writes_profile or ownership.is_ours(self.path / "profile")
-        return [name for name in RUN_FILES if name != "profile" or has_profile]
+        usual = [name for name in RUN_FILES if name != "profile" or has_profile]
+        return usual + ownership.format_folders(self.path)
 
     def claim(self) -> None:
         """Makes the folder, and keeps other runs out of it until `close`."""
@@ -125,7 +126,8 @@ class RunFolder:
             later = [path for step, path in checkpoints.items() if step > resumed.state["step"]]
             if not later:
                 return []
-            return later + [path for path in present if path.name in RESULTS]
+            results = (*RESULTS, *ownership.format_folders(self.path))
+            return later + [path for path in present if path.name in results]
         if checkpoints or any(path.name in ownership.EXPORTS for path in present):
             return present
         # A start that saved nothing is worth keeping only if it made steps, and with other settings.

@@ -36,6 +36,10 @@ class Progress:
     position: dict[str, Any] | None = None  # in a stream; other data is found by the step
     metrics: dict[str, float] = field(default_factory=dict)  # of the last step, and its validation
 
+    @property
+    def last_step_was_skipped(self) -> bool:
+        return self.steps_since_overflow == 0
+
     def count(self, finite: bool) -> None:
         """After each step, with whether its gradient was finite."""
         if finite:

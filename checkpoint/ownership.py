@@ -46,13 +46,23 @@ def refuse_foreign(folder: Path, names: Iterable[str] = NAMES) -> None:
         )
 
 
+def format_folders(folder: Path) -> list[str]:
+    """The exports in a run folder that are of a plugin's format. Each names itself in its record."""
+    names = []
+    for record in sorted(folder.glob(f"[!.]*/{RECORD}")):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            if json.loads(record.read_bytes()).get("format") == record.parent.name:
+                names.append(record.parent.name)
+    return names
+
+
 def is_ours(path: Path) -> bool:
-    """For one of NAMES, or profile/."""
+    """For one of NAMES, profile/, or a format's folder."""
     if path.name in OPENINGS:
         return _is_our_file(path)
     if not path.is_dir():
         return False
-    if path.name in EXPORTS and (path / RECORD).is_file():
+    if (path / RECORD).is_file() and path.name in (*EXPORTS, *format_folders(path.parent)):
         return True
     if path.name == "checkpoints" and _has_a_checkpoint(path):
         return True

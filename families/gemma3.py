@@ -20,7 +20,6 @@ class Gemma3(Llama):
         "head_dim": 256,
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
-        "sliding_window_pattern": 6,
         "rope_theta": 10**6,
         "rope_local_base_freq": 10000,
         "rms_norm_eps": 1e-6,
@@ -44,6 +43,7 @@ class Gemma3(Llama):
         self.only("attn_logit_softcapping", None)
 
     def attention(self, layer: int, **differences: Any) -> Mixer:
+        # Scores are divided by the root of query_pre_attn_scalar, and not by that of the head's size.
         return super().attention(
             layer,
             q_norm=self.norm(self.head_size),
@@ -60,8 +60,8 @@ class Gemma3(Llama):
         return Norm(size, eps=self.config["rms_norm_eps"], kind="rms_plus_one")
 
     def window(self, layer: int) -> int:
-        is_global = (layer + 1) % self.config["sliding_window_pattern"] == 0
-        return self.sliding_window(layer, by_default=not is_global)
+        is_global = (layer + 1) % self.size_or("sliding_window_pattern", 6) == 0
+        return self.window_from_config(layer, by_default=not is_global)
 
     def rope(self, layer: int) -> Rope:
         by_kind = self.config.get("rope_parameters") or {}

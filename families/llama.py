@@ -44,7 +44,7 @@ class Llama(Family):
             "make_norm": self.norm,
             "names": self.names,
         }
-        return Architecture(**options | differences)
+        return Architecture(**(options | differences))
 
     def refuse_unimplemented(self) -> None:
         self.only("hidden_act", "silu", "swish")
@@ -66,7 +66,7 @@ class Llama(Family):
             "qkv_bias": has_bias,
             "out_bias": has_bias,
         }
-        return Attention(**options | differences)
+        return Attention(**(options | differences))
 
     def mlp(self, layer: int, **differences: Any) -> Sublayer:
         has_bias = bool(self.config.get("mlp_bias"))
@@ -76,7 +76,7 @@ class Llama(Family):
             "up_bias": has_bias,
             "down_bias": has_bias,
         }
-        return MLP(**options | differences)
+        return MLP(**(options | differences))
 
     def norm(self, size: int) -> Norm:
         return Norm(size, eps=self.config.get("rms_norm_eps", 1e-6))
@@ -88,13 +88,13 @@ class Llama(Family):
         """How many keys a query sees in this layer; 0 for all."""
         return 0
 
-    def sliding_window(self, layer: int, by_default: bool) -> int:
+    def window_from_config(self, layer: int, by_default: bool) -> int:
         """For a family's `window`: the config's, if this layer slides. Older files have no layer_types to say so."""
         slides = by_default
         if kinds := self.config.get("layer_types"):
             only({"layer_types": kinds[layer]}, "layer_types", "full_attention", "sliding_attention")
             slides = kinds[layer] == "sliding_attention"
-        return self.size_or("sliding_window", 0) if slides else 0
+        return int(self.config.get("sliding_window") or 0) if slides else 0
 
     @property
     def width(self) -> int:

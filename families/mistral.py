@@ -12,4 +12,4 @@ class Mistral(Llama):
     defaults: ClassVar[Settings] = {"sliding_window": 4096, "num_key_value_heads": 8}
 
     def window(self, layer: int) -> int:
-        return self.sliding_window(layer, by_default=True)
+        return self.window_from_config(layer, by_default=True)

@@ -32,4 +32,4 @@ class Phi3(Llama):
         return read_rope(self.config, parameters, self.head_size, may_be_partial=True)
 
     def window(self, layer: int) -> int:
-        return self.sliding_window(layer, by_default=True)
+        return self.window_from_config(layer, by_default=True)

@@ -13,7 +13,8 @@ class Qwen(Llama):
     defaults: ClassVar[Settings] = {"sliding_window": 4096, "max_window_layers": 28}
 
     def window(self, layer: int) -> int:
-        window = self.sliding_window(layer, by_default=layer >= self.config["max_window_layers"])
+        first_sliding = self.config["max_window_layers"] or 0
+        window = self.window_from_config(layer, by_default=layer >= first_sliding)
         return window if self.config.get("use_sliding_window") else 0  # most files set a window, and don't use it
 
 

@@ -12,7 +12,7 @@ from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, _loading, export
 from loratrain.plugins.export import _exports
-from loratrain.plugins.export.formats import refuse_unknown
+from loratrain.plugins.export._formats import refuse_unknown
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import cache_root

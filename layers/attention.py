@@ -10,7 +10,7 @@ from loratrain.fused.attention import Attend, attend_packed
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
-from loratrain.layers.norms import NoNorm, Norm
+from loratrain.layers.norms import NoNorm, Norm, kept_by_norm
 from loratrain.layers.rope import Rope, apply_rope
 from loratrain.layers.sublayer import Memory, Mixer, Setup, select
 from loratrain.lora import Linear
@@ -142,7 +142,7 @@ class Attention(Mixer, UsesKernels):
         kept += self.heads * FP32_BYTES  # the softmax's denominators
         kept += self.kept_by_linears(setup)
         for norm, values in ((self.q_norm, query), (self.k_norm, key), (self.out_norm, self.width)):
-            kept += values * norm.kept_bytes(value, setup.kernels)
+            kept += values * kept_by_norm(norm, setup)
         memory = Memory(
             kept=kept,
             working=query * FP32_BYTES + (3 * query + 2 * self.width) * value,  # q's gradient is summed in fp32

@@ -46,6 +46,10 @@ class Sum:
         return self.value() + other
 
 
+def value_of(x: Tensor | Sum) -> Tensor:
+    return x.value() if isinstance(x, Sum) else x
+
+
 class NormOfSum(Deferred):
     """The Triton norm of a `Sum`, which gets its value from the same kernel."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from loratrain import fused
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.deferred import Deferred
-from loratrain.layers.norms import NoNorm, Norm
+from loratrain.layers.norms import NoNorm, Norm, kept_by_norm
 from loratrain.layers.sublayer import Memory, Setup, Sublayer
 from loratrain.lora import Linear
 
@@ -35,6 +35,8 @@ class MLP(Sublayer, UsesKernels):
         transposed: bool = False,  # weights are stored [in, out]
     ) -> None:
         super().__init__()
+        if activation not in IN_TORCH:
+            raise ValueError(f"an MLP's activation is one of {', '.join(IN_TORCH)}, not {activation!r}")
         self.width = width
         self.hidden = hidden
         self.kind = activation
@@ -83,7 +85,7 @@ class MLP(Sublayer, UsesKernels):
         value = setup.value_bytes
         before_activation = 2 * self.hidden if self.gated else self.hidden
         kept = (self.width + before_activation) * value + self.kept_by_linears(setup)
-        kept += self.width * self.out_norm.kept_bytes(value, setup.kernels)
+        kept += self.width * kept_by_norm(self.out_norm, setup)
         arrays = 4 if self.kind in setup.kernels else 5  # the output, three gradients, and in torch the activation
         return Memory(
             kept=kept,

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Collection
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from loratrain import fused
 from loratrain.fused.launching import KernelSizes, UsesKernels
-from loratrain.layers.deferred import Deferred, NormOfSum, Sum
+from loratrain.layers.deferred import Deferred, NormOfSum, Sum, value_of
+from loratrain.layers.sublayer import Setup
 from loratrain.lora import frozen
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]  # rms_plus_one multiplies by 1 + weight; layer has a bias
@@ -20,6 +21,8 @@ class Norm(nn.Module, UsesKernels):
 
     def __init__(self, size: int, *, eps: float, kind: NormKind = "rms") -> None:
         super().__init__()
+        if kind not in get_args(NormKind):
+            raise ValueError(f"a Norm's kind is one of {', '.join(get_args(NormKind))}, not {kind!r}")
         self.size = size
         self.eps = eps
         self.kind = kind
@@ -35,14 +38,6 @@ class Norm(nn.Module, UsesKernels):
     def forward(self, x: Tensor) -> Tensor:
         return self.step(*self.inputs(x))[0]
 
-    def deferred(self, x: Tensor | Sum) -> Deferred:
-        """The norm of x, for the linear layers that read it to compute."""
-        if isinstance(x, Tensor):
-            return Deferred(self.step, self.inputs(x))
-        if self.step is self.triton_step:
-            return NormOfSum(self.triton_step, x, self.weight)
-        return Deferred(self.step, self.inputs(x.value()))
-
     def inputs(self, x: Tensor) -> tuple[Tensor, ...]:
         return (x, self.weight) if self.bias is None else (x, self.weight, self.bias)
 
@@ -50,9 +45,8 @@ class Norm(nn.Module, UsesKernels):
         """The hand-written backward gives its weights no gradient."""
         return type(self) is Norm and not any(weight.requires_grad for weight in self.parameters())
 
-    def kept_bytes(self, value_bytes: int, kernels: Collection[str]) -> int:
-        """For backward, of each value that `forward` norms. The torch path keeps an fp32 copy."""
-        return value_bytes if "rms_norm" in kernels else value_bytes + 4
+    def kept_bytes(self, setup: Setup) -> int:
+        return setup.value_bytes if "rms_norm" in setup.kernels else setup.value_bytes + 4
 
     def kernels_wanted(self) -> KernelSizes:
         if self.kind == "layer" or self.weight.requires_grad or not self._has_its_own_step():
@@ -72,11 +66,24 @@ class Norm(nn.Module, UsesKernels):
 class NoNorm(nn.Identity):
     """Stands where a family has no norm."""
 
-    def deferred(self, x: Tensor | Sum) -> Deferred:
-        return Deferred(fused.identity, [x if isinstance(x, Tensor) else x.value()])
-
     def can_fuse(self) -> bool:
         return True
 
-    def kept_bytes(self, value_bytes: int, kernels: Collection[str]) -> int:
+    def kept_bytes(self, setup: Setup) -> int:
         return 0
+
+
+def kept_by_norm(norm: Any, setup: Setup) -> int:
+    """For backward, of each value that goes through its forward. In torch, that is the value and an fp32 copy."""
+    if hasattr(norm, "kept_bytes"):
+        return int(norm.kept_bytes(setup))
+    return setup.value_bytes + 4
+
+
+def deferred(norm: Any, x: Tensor | Sum) -> Deferred:
+    """norm(x), left for the linear layers that read it to compute. A norm with a forward of its own is called now."""
+    if type(norm).forward is not Norm.forward:
+        return Deferred(fused.identity, [norm(value_of(x))])
+    if isinstance(x, Sum) and norm.step is norm.triton_step:
+        return NormOfSum(norm.triton_step, x, norm.weight)
+    return Deferred(norm.step, norm.inputs(value_of(x)))

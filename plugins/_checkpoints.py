@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from loratrain import InputError, optim
+from loratrain import InputError, compat, optim
 from loratrain.backends.base import Backend
 from loratrain.backends.ranks import from_rank, same_on_all_ranks
 from loratrain.checkpoint import finding, saving
@@ -117,6 +117,7 @@ class Saver:
         self.tensors.restore(found)
         self.progress.restore(state)
         run.tensors |= found.plugin_tensors()
+        run.tensors = compat.with_todays_weight_names(run.tensors, run.architecture)
         run.step = state["step"]
         run.result = state["result"] | run.result
         self.saved_step = run.step if found.is_own and found.rank == 0 else -1

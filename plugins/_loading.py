@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from loratrain import InputError, families, lora, printable, tuning
+from loratrain import InputError, families, pretrained, printable, tuning
 from loratrain.config import Config, Model, Quant
 from loratrain.data import Loader, Step
 from loratrain.plugins import Hooks, Plugin, Run, _earlier_runs
@@ -96,7 +96,7 @@ def base_dtype(run: Run, network: Network) -> torch.dtype:
     """
     in_fp32_on_a_cpu = run.device.type == "cpu" and run.dtype == torch.float32 and run.config.speed.fused
     samples = run.task.growth[1] > 0  # it would widen them all for every token
-    if not in_fp32_on_a_cpu or samples or network.shape.names is None or not has_only_built_ins(run.config):
+    if not in_fp32_on_a_cpu or samples or not has_only_built_ins(run.config):
         return run.dtype
     return tuning.narrow_base_dtype(network.model) or run.dtype
 
@@ -142,7 +142,7 @@ def load(run: Run) -> None:
     run.architecture = network.shape
     _choose_kernels(run, network)
     _configure(run, network.model, checkpoint_layers=0)
-    lora.materialise(network.model.modules(), run.dtype, run.device, run.device)
+    pretrained.materialise(network.model.modules(), run.dtype, run.device, run.device)
     run.model = network.model.eval()
     run.micro_tokens = INFERENCE_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
     run.loader = loader(run, config.data.max_length or network.shape.max_positions)

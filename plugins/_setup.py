@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from loratrain import InputError, data, pretrained
+from loratrain import InputError, compat, data, pretrained
 from loratrain.backends import BACKENDS, devices
 from loratrain.backends.base import Backend
 from loratrain.backends.ranks import same_on_all_ranks
@@ -65,7 +65,7 @@ def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: 
     """Decides all that is auto, and notes it in the result."""
     config = run.config
     chosen = run.result["chosen"]
-    run.state = resumed.state["plugins"] if resumed else {}
+    run.state = compat.with_todays_weight_names(resumed.state["plugins"], run.architecture) if resumed else {}
     if resumed and config.precision == "auto":
         chosen["precision"] = devices.precision_on_resume(resumed.state["result"]["chosen"], chosen, run.log)
         run.dtype = pretrained.DTYPES[chosen["precision"]]

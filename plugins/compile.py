@@ -43,7 +43,7 @@ class Compile(Plugin):
         rows = run.dataset.train
         flops = run.architecture.flops(int(rows.lengths().mean()), 0) * min(run.config.batch_size, len(rows))
         long_enough = flops * run.total_steps / run.world_size > WORTHWHILE_FLOPS[run.device.type]
-        suits = not (missing or run.config.deterministic or run.architecture.pads_rows)
+        suits = run.architecture.has_our_layers and not missing and not run.config.deterministic
         worthwhile = long_enough and suits and not run.kernels & KERNELS_IN_BLOCKS
         run.result["chosen"]["compile"] = self.mode == "on" or (self.mode == "auto" and worthwhile)
         if self.mode == "on" and (replaced := run.kernels & KERNELS_IN_BLOCKS):

@@ -4,7 +4,16 @@ from loratrain.families import read_architecture
 from loratrain.pretrained.adapters import fresh_adapter, read_adapter
 from loratrain.pretrained.names import PEFT_PREFIX, SCORE, weighted_modules
 from loratrain.pretrained.network import DTYPES, Network, merged
-from loratrain.pretrained.weights import fingerprint, initialise, map_weights, mapped, skeleton, weight_files
+from loratrain.pretrained.weights import (
+    fingerprint,
+    initialise,
+    map_weights,
+    mapped,
+    materialise,
+    skeleton,
+    stored_dtype,
+    weight_files,
+)
 
 __all__ = [
     "DTYPES",
@@ -16,10 +25,12 @@ __all__ = [
     "initialise",
     "map_weights",
     "mapped",
+    "materialise",
     "merged",
     "read_adapter",
     "read_architecture",
     "skeleton",
+    "stored_dtype",
     "weight_files",
     "weighted_modules",
 ]

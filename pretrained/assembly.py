@@ -62,7 +62,7 @@ class Assembly:
 
         self.map_base(model, stored)
         self.choose_quantisation(modules, adapter.modules if adapter else [])
-        from_files = model.shape.names is None or not (self.supplied or origin.is_blank)
+        from_files = model.shape.keeps_own_names or not (self.supplied or origin.is_blank)
         network = Network(model, model.shape, adapter, from_files, self.classifies)
         if from_files:
             self.warn_of_another_base()

@@ -29,7 +29,7 @@ def merged_config(network: Network, origin: Origin, dtype: str, head: dict[str, 
     """`head` has a classifier's settings."""
     config = {key: value for key, value in origin.settings.items() if key != "quantization_config"}
     config |= {"dtype": dtype, "torch_dtype": dtype, "vocab_size": network.shape.vocabulary}
-    if network.shape.names is not None:
+    if not network.shape.keeps_own_names:
         config.pop("auto_map", None)  # its code was never fetched, and transformers needs none
         config["tie_word_embeddings"] = not network.has_own_head()
     elif network.has_own_head():

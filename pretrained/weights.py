@@ -1,4 +1,4 @@
-"""The base's weights: finding their files, telling them apart, and mapping them into a decoder."""
+"""The base's weights: finding their files, telling them apart, mapping them into a decoder, and reading them."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loratrain import InputError
 from loratrain.lora import frozen
@@ -102,7 +102,7 @@ def skeleton(shape: Architecture) -> Decoder:
 
 
 def map_weights(model: Decoder, repository: Repository, stored_vocabulary: int) -> None:
-    """Gives a skeleton views of its weights, as they are stored. `lora.materialise` reads them, a part at a time."""
+    """Gives a skeleton views of its weights, as they are stored. `materialise` reads them, a part at a time."""
     shape = model.shape
     head_key = their_key(shape, "head.weight")
     body = their_name(shape, "blocks").split(".")[0] + "."  # absent from a model that was saved without its head
@@ -164,6 +164,27 @@ def _take_4bit(module: Any, codes: Tensor, parts: dict[str, Tensor]) -> None:
     nested = [state.state2.absmax, state.state2.code, state.offset] if state.nested else []
     module.take_codes(codes, [state.absmax, *nested])
     module.quant = state.quant_type
+
+
+def materialise(modules: Iterable[nn.Module], dtype: torch.dtype, device: torch.device, home: torch.device) -> None:
+    """Reads these modules' own weights from their mapped files: quantised on `device`, and then kept on `home`."""
+    done: set[Tensor] = set()  # a tied weight comes twice
+    for module in modules:
+        if quantise_on := getattr(module, "quantise_on", None):
+            quantise_on(device)
+        for weight in set(module.parameters(recurse=False)) - done:
+            stored = stored_dtype(weight, dtype)
+            weight.data = weight.data.to(home, stored, copy=True, memory_format=torch.contiguous_format)
+            done.add(weight)
+        for name, values in module.named_buffers(recurse=False):
+            setattr(module, name, values.to(home, copy=True))
+
+
+def stored_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """fp32 for what is trained, and `dtype` for the base. Quantised codes stay bytes."""
+    if weight.requires_grad:
+        return torch.float32
+    return dtype if weight.is_floating_point() else weight.dtype
 
 
 def initialise(model: Decoder, seed: int) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import types
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, ClassVar
@@ -9,11 +10,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from loratrain import families, tuning
+from loratrain import compat, families, tuning
 from loratrain.batch import Batch
 from loratrain.data import Loader, Step
 from loratrain.layers import MLP, Attention, NoNorm, Norm, Rope
-from loratrain.layers.rope import apply_rope
+from loratrain.layers.context import Context
+from loratrain.layers.norms import deferred
+from loratrain.layers.rope import RotaryEmbedding, apply_rope
 from loratrain.layers.sublayer import select
 from loratrain.model import Architecture, Block, checkpointable
 from loratrain.plugins import Hooks, Run, _loading
@@ -70,8 +73,8 @@ class Fields:
             output_norms=not isinstance(attention.out_norm, NoNorm),
             mlp=mlp.kind,
             joined=tuple(name for name, half in (("qkv", attention), ("up", mlp)) if half.joined),
-            biased=tuple(name for name, (half, layers) in groups.items() if getattr(half, layers[0]).bias is not None),
-            transposed=attention.out.transposed,
+            biased=tuple(name for name, (half, layers) in groups.items() if _has_bias(half, layers[0])),
+            transposed=getattr(attention.out, "transposed", False),
             score_gain=attention.score_gain,
         )
 
@@ -113,6 +116,10 @@ class Fields:
 
     def make_block(self, layer: int) -> Block:
         return Block(*self.parts(layer))
+
+
+def _has_bias(half: nn.Module, layer: str) -> bool:
+    return getattr(getattr(half, layer), "bias", None) is not None  # a plugin may have wrapped it
 
 
 def _fields(shape: Architecture) -> Fields:
@@ -163,6 +170,7 @@ def flat_architecture(
         fields = Fields(**given)
         known = families.FAMILIES.get(family)
         todays = {"names": known.names if known else None, "pads_rows": family == "transformers"}
+        todays["has_our_layers"] = family != "transformers"
     todays |= {"make_block": fields.make_block, "make_norm": fields.make_norm}
     todays["learned_positions"] = fields.rope is None
     Architecture.__init__(self, **sizes, **todays)
@@ -252,7 +260,7 @@ def _compute(self: Any, x: Tensor, angles: Tensor | None, attend: Any, keep: Ten
 
 
 def _before_attention(self: Any, x: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = Attention.queries_keys_values(self.attention, self.attention_norm.deferred(x), None)
+    q, k, v = Attention.queries_keys_values(self.attention, deferred(self.attention_norm, x), None)
     return self.turned(q, angles), self.turned(k, angles), v
 
 
@@ -262,7 +270,7 @@ def _turned(self: Any, x: Tensor, angles: Tensor | None) -> Tensor:
 
 def _after_attention(self: Any, x: Tensor, attended: Tensor) -> Any:
     x = x + self.attention.output(attended)
-    return x + self.mlp(self.mlp_norm.deferred(x))
+    return x + self.mlp(deferred(self.mlp_norm, x))
 
 
 HALVES = (_before_attention, _after_attention)
@@ -274,10 +282,18 @@ def _released_forward(self: Any, x: Tensor, *rest: Any) -> Any:
     return self.compute(x, *rest)
 
 
-class _Replaceable(property):
-    """A released method or value of a block. Once it is replaced, the block goes the released way."""
+def _use_released_forward(block: Any) -> None:
+    if type(block).forward is Block.forward:
+        vars(block).setdefault("forward", types.MethodType(_released_forward, block))
 
-    def __init__(self, name: str, default: Any) -> None:
+
+class _Replaceable(property):
+    """A released method or value. Once it is replaced, `go_the_released_way` has its owner call it."""
+
+    def __init__(
+        self, name: str, default: Any, go_the_released_way: Callable[[Any], None] = _use_released_forward
+    ) -> None:
+        self.go_the_released_way = go_the_released_way
         self.name = name
         self.default = default
 
@@ -290,8 +306,7 @@ class _Replaceable(property):
 
     def __set__(self, block: Any, value: Any) -> None:
         vars(block)[self.name] = value
-        if type(block).forward is Block.forward:
-            vars(block).setdefault("forward", types.MethodType(_released_forward, block))
+        self.go_the_released_way(block)
 
 
 def _set_project(block: Any, project: Callable[..., Any]) -> None:
@@ -307,6 +322,13 @@ def _shape_of(block: Any) -> Architecture:
     return Architecture(family="", vocabulary=0, max_positions=0, layers=1, tied=False, **fields)
 
 
+def _set_block_shape(block: Any, shape: Architecture) -> None:
+    """These are what a block read of its shape in each pass."""
+    vars(block)["shape"] = shape
+    for name in ("heads", "kv_heads", "head_size", "score_gain"):
+        setattr(block.attention, name, getattr(_fields(shape), name))
+
+
 def _on_subclass(kind: Any) -> None:
     replaces_a_step = not vars(kind).keys().isdisjoint(("compute", "turned", "halves"))
     if replaces_a_step and kind.forward is Block.forward:
@@ -314,7 +336,7 @@ def _on_subclass(kind: Any) -> None:
 
 
 ReleasedBlock = types.SimpleNamespace(
-    shape=property(_shape_of, lambda block, shape: vars(block).update(shape=shape)),
+    shape=property(_shape_of, _set_block_shape),
     qkv=_layers("qkv"),
     attention_out=_layers("attention_out"),
     up=_layers("up"),
@@ -334,6 +356,51 @@ def weight_names(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(block, Block) and isinstance(block.attention, Attention) and isinstance(block.mlp, MLP):
             for attribute in ("q_norm", "k_norm", "attention_out_norm", "mlp_out_norm", *_groups(block)):
                 yield from getattr(block, attribute).named_parameters(f"{path}.{attribute}")
+
+
+class _ByEitherName(dict[Any, Any]):
+    """What a plugin stored under weights' names. A key starts with today's name in it, and either name finds it.
+
+    It then takes the spelling that was used, so that it is saved as the plugin will ask for it again.
+    """
+
+    def __init__(self, stored: dict[Any, Any], shape: Architecture) -> None:
+        self.shape = shape
+        super().__init__({self.todays(key): values for key, values in stored.items()})
+        self.spellings = {key: key for key in self}  # by today's
+
+    def todays(self, key: Any) -> Any:
+        def path(found: re.Match[str]) -> str:
+            return f"blocks.{found[1]}.{_todays_path(self.shape.blocks[int(found[1])], found[2])}"
+
+        return re.sub(compat.RELEASED_PATH, path, key) if isinstance(key, str) else key
+
+    def respell(self, key: Any) -> None:
+        if dict.__contains__(self, key):
+            return
+        todays = self.todays(key)
+        if dict.__contains__(self, self.spellings.get(todays)):
+            dict.__setitem__(self, key, dict.pop(self, self.spellings[todays]))
+        self.spellings[todays] = key
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def _respelling(method: str) -> Callable[..., Any]:
+    def call(self: _ByEitherName, key: Any, *rest: Any) -> Any:
+        self.respell(key)
+        return getattr(dict, method)(self, key, *rest)
+
+    return call
+
+
+for _method in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"):
+    setattr(_ByEitherName, _method, _respelling(_method))
+
+
+def by_either_name(stored: dict[Any, Any], shape: Architecture) -> dict[Any, Any]:
+    return _ByEitherName(stored, shape)
 
 
 # --- The decoder -----------------------------------------------------------------------------------
@@ -357,8 +424,42 @@ def _frequencies(field: str, window: int, buffer: str) -> property:
     return property(read, lambda decoder, values: setattr(_rotary(decoder, window), buffer, values))
 
 
+def _released_through_blocks(self: Any, x: Tensor, batch: Batch, cache: Any = None) -> Tensor:
+    """For a decoder whose `angles` a plugin has replaced."""
+    context = Context(batch, cache, self.attention_kernel, like=x)
+    for layer, block in enumerate(self.blocks):
+        attend = block.attention.bind(context, layer)
+        keep = batch.scored if layer == len(self.blocks) - 1 else None
+        x = block(x, self.angles(batch, block.attention.window), attend, keep)
+    return x
+
+
+def _use_released_angles(decoder: Any) -> None:
+    decoder.through_blocks = types.MethodType(_released_through_blocks, decoder)
+
+
+def _on_decoder_subclass(kind: Any) -> None:
+    if "angles" in vars(kind) and "through_blocks" not in vars(kind):
+        kind.through_blocks = _released_through_blocks
+
+
+def _replace_shape(decoder: Any, shape: Architecture) -> None:
+    """The windows and RoPE's settings were read from the shape in each pass. Today they are the layers'."""
+    if shape.make_block == decoder.shape.make_block:
+        return
+    for block, wanted in zip(decoder.blocks, shape.mixers, strict=False):
+        block.attention.window = wanted.window
+        block.attention.rope = wanted.rope
+    known = {rotary.rope for rotary in decoder.rotary}
+    for rope in dict.fromkeys(mixer.rope for mixer in shape.mixers):
+        if rope and rope not in known:
+            decoder.rotary.append(RotaryEmbedding(rope))
+
+
 ReleasedDecoder = types.SimpleNamespace(
-    angles=_angles,
+    angles=_Replaceable("angles", _angles, _use_released_angles),
+    replace_shape=_replace_shape,
+    __init_subclass__=classmethod(_on_decoder_subclass),
     rope=_frequencies("rope", 0, "frequencies"),
     window_rope=_frequencies("window_rope", 1, "frequencies"),
     long_rope=_frequencies("long_rope", 0, "long_frequencies"),

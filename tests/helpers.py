@@ -21,7 +21,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from loratrain import checkpoint, data, lora, train
+from loratrain import checkpoint, data, pretrained, train
 from loratrain.arguments import parse
 from loratrain.launch.cli import COMMANDS
 from loratrain.launch.preview import highlight
@@ -153,7 +153,7 @@ def our_model(name, adapter=None, nf4=False, dropout=0.0, dtype=torch.float32, f
     run = Run(parse(words(["--quant.type", "nf4" if nf4 else "none", *flags])), Path(), 0, 1, CPU, dtype, None)
     run.origin = Origin(run.config)
     model = _loading.assemble(run, Hooks(run), training=False).model
-    lora.materialise(model.modules(), dtype, CPU, CPU)
+    pretrained.materialise(model.modules(), dtype, CPU, CPU)
     model.configure(dtype=dtype, **{"fast": True, "attention": "sdpa", "checkpoint_layers": 0} | options)
     return model
 

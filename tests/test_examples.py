@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from loratrain import InputError, data, families
-from loratrain.plugins.export import formats
+from loratrain.plugins.export import _formats as formats
 from loratrain.sampling import generate
 
 import helpers

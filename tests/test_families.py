@@ -9,12 +9,13 @@ from safetensors.torch import load_file
 
 from loratrain import InputError, data, families, sampling
 from loratrain.families.llama import Llama
-from loratrain.layers import Linear, Mixer, Sublayer
+from loratrain.layers import Linear, Mixer, Norm, Sublayer
 from loratrain.layers.sublayer import select
 from loratrain.model import Decoder
-from loratrain.plugins.export import formats
+from loratrain.plugins.export import _formats as formats
+from loratrain.prepare.functions import import_file
 
-from helpers import CPU, command, random_examples, train_here
+from helpers import CPU, command, our_model, random_examples, train_here
 
 
 class RunningMean(Mixer):
@@ -108,13 +109,63 @@ def test_a_plugin_file_registers_an_export_format(tiny, capsys):
 
         command(capsys, "merge", run, "--output-dir", "elsewhere")
         torch.testing.assert_close(torch.load("elsewhere/pickled/model.pt")["weights"], written["weights"])
-        train_here(*tiny, "--max-steps", 4, "--plugins", "pickled.py")
-        assert not (run / "pickled").exists(), "it was of step 3"
+        train_here(*tiny, "--fresh", "--plugins", "pickled.py", "--export.formats", "pickled")
+        assert (run / "earlier-1/pickled/model.pt").exists()
     finally:
         formats.FORMATS.clear()
+    train_here(*tiny, "--max-steps", 4)
+    assert not (run / "pickled").exists(), "it was of step 3"
 
 
 @pytest.mark.parametrize("name", ["adapter", "checkpoints", "../up", ""])
 def test_a_format_cannot_take_a_folder_that_is_in_use(name):
     with pytest.raises(ValueError, match="can't name a format's folder"):
         formats.register_format(name)
+
+
+def test_a_norm_with_a_forward_of_its_own_and_a_hook_on_a_linear_layer_are_called(llama):
+    class Fivefold(Norm):
+        def forward(self, x):
+            return 5 * super().forward(x)
+
+    changed, expected, batch = our_model(llama), our_model(llama), data.pack(random_examples([12]))
+    first, second = changed.blocks
+    first.attention_norm.__class__ = Fivefold
+    theirs = torch.nn.RMSNorm(64, first.mlp_norm.eps)
+    theirs.weight, first.mlp_norm = first.mlp_norm.weight, theirs
+    second.mlp.down.register_forward_hook(lambda module, inputs, output: 2 * output)
+    changed.configure(dtype=torch.float32, fast=True, attention="sdpa", checkpoint_layers=0)
+    expected.blocks[0].attention_norm.weight.data *= 5
+    expected.blocks[1].mlp.down.weight.data *= 2
+    torch.testing.assert_close(changed(batch), expected(batch), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("super().mlp(layer, activation='relu')", r"mine\.py, line 7: .* activation is one of swiglu"),
+        ("super().mlp(layer, bias=True)", r"mine\.py, line 7: .*unexpected keyword argument 'bias'"),
+        ("Norm(4, eps=0, kind='layernorm')", r"mine\.py, line 7: .* kind is one of rms"),
+        ("self.config['ffn_size']", "config.json of it lacks 'ffn_size'"),
+    ],
+)
+def test_a_fault_in_a_family_is_told_from_one_in_the_file(llama, monkeypatch, line, message):
+    imports = "from loratrain.families.llama import Llama\nfrom loratrain.layers import Norm\n\n"
+    Path("mine.py").write_text(f"{imports}class Mine(Llama):\n\n    def mlp(self, layer):\n        return {line}\n")
+    monkeypatch.setitem(families.FAMILIES, "llama", import_file(Path("mine.py").resolve(), "plugin").Mine)
+    with pytest.raises(InputError, match=message):
+        families.read_architecture(json.loads((llama / "config.json").read_text()), "it")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma3", {"sliding_window_pattern": None}),
+        ("qwen2-window", {"max_window_layers": None, "sliding_window": 16.0}),
+        ("qwen2", {"sliding_window": 4096.0}),
+    ],
+)
+def test_keys_that_layer_types_overrules_may_be_null_and_a_window_may_be_a_float(models, name, changes):
+    settings = json.loads((models(name) / "config.json").read_text())
+    plain, odd = (families.read_architecture(config, name) for config in (settings, settings | changes))
+    assert [mixer.window for mixer in odd.mixers] == [mixer.window for mixer in plain.mixers]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from loratrain import InputError, lora
+from loratrain import InputError, pretrained
 from loratrain.plugins import compile, memory
 
 from helpers import chat, curve, result, train_here, write_rows
@@ -37,7 +37,7 @@ def test_less_memory_first_shortens_passes_then_checkpoints_then_refuses_before_
         (256, 1),
     ]
     assert [one["loss"] for one in plans] == pytest.approx([plans[0]["loss"]] * 4, rel=1e-5)
-    monkeypatch.delattr(lora, "materialise")
+    monkeypatch.delattr(pretrained, "materialise")
     with pytest.raises(InputError, match=r"needs about .* --quant\.type nf4.*--backend fsdp.*--data\.max-length"):
         plan("--memory.limit-gb", 0.1)
 

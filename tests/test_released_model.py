@@ -123,3 +123,54 @@ def test_a_family_that_is_added_to_the_table_trains(models, tiny, tmp_path):
     finally:
         del pretrained.FAMILIES["mine"]
     assert curve(mine, "loss") == curve(train_here(*tiny, "--model.name", models("phi3")), "loss")
+
+
+def test_replaced_angles_and_shapes_take_effect(llama, batch):
+    class Unrotated(model.Decoder):
+        def angles(self, batch, window):
+            return None
+
+    plain = our_model(llama)(batch)
+    by_buffer, by_attribute, by_class, windowed, sharper, expected = (our_model(llama) for _ in range(6))
+    by_buffer.rope = torch.zeros_like(by_buffer.rope)
+    by_attribute.angles = lambda batch, window: None
+    by_class.__class__ = Unrotated
+    torch.testing.assert_close(by_attribute(batch), by_buffer(batch))
+    torch.testing.assert_close(by_class(batch), by_buffer(batch))
+
+    windowed.shape = dataclasses.replace(windowed.shape, windows=(20, 20))
+    built_so = model.Decoder(windowed.shape)
+    built_so.load_state_dict(windowed.state_dict())
+    torch.testing.assert_close(windowed(batch), built_so(batch))
+    assert not torch.allclose(windowed(batch), plain)
+
+    sharper.blocks[0].shape = dataclasses.replace(sharper.blocks[0].shape, score_gain=2.0)
+    expected.blocks[0].qkv[0].weight.data *= 2
+    torch.testing.assert_close(sharper(batch), expected(batch))
+
+
+KEEPER = """
+import torch
+from loratrain.plugins import Plugin
+
+class Keeper(Plugin):
+    def on_model(self, run, model):
+        self.name = next(name for name, weight in model.named_parameters() if weight.requires_grad)
+
+    def on_start(self, run):
+        released = "blocks.0.qkv.0.lora_A"
+        if run.step:
+            found = [run.tensors[f"mean.{name}"].item() + run.state["keeper"][name] for name in (self.name, released)]
+            run.result["found"] = found
+        else:
+            run.tensors[f"mean.{released}"] = torch.tensor(2.0)
+            run.state["keeper"] = {released: 1}
+"""
+
+
+def test_what_a_plugin_stored_under_a_weights_name_comes_back(tiny, tmp_path):
+    (tmp_path / "keeper.py").write_text(KEEPER)
+    train_here(*tiny, "--plugins", "keeper.py", "--max-steps", 1)
+    for steps in (2, 3):
+        run = train_here(*tiny, "--plugins", "keeper.py", "--max-steps", steps)
+        assert json.loads((run / "result.json").read_text())["found"] == [3.0, 3.0]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from loratrain import InputError, data, fused, lora, train, tuning
+from loratrain import InputError, data, fused, pretrained, train, tuning
 from loratrain.arguments import parse
 from loratrain.backends import devices
 from loratrain.fused import checks, launching, products
@@ -73,7 +73,7 @@ def test_each_check_passes_its_kernel_and_fails_a_spoilt_one(dtype, check, kerne
 
 
 def test_under_triton_a_kernel_that_disagrees_is_an_error_before_the_weights_load(qlora, monkeypatch):
-    monkeypatch.delattr(lora, "materialise")
+    monkeypatch.delattr(pretrained, "materialise")
     with spoiling("_rotate", "k_out"), pytest.raises(InputError, match=r"The rope kernel .* off by .*kernels auto"):
         train_here(*qlora, "--speed.kernels", "triton")
 
@@ -184,8 +184,10 @@ def test_kernels_can_be_put_down_again_and_leave_a_plugins_changes_alone(llama):
 
 
 def test_a_bf16_file_stays_narrow_under_fp32_with_the_same_numbers(tiny, models, monkeypatch):
-    tiny, stored, materialise = [*tiny, "--model.name", models("llama-biased-bf16")], [], lora.materialise
-    monkeypatch.setattr(lora, "materialise", lambda *arguments: (stored.append(arguments[1]), materialise(*arguments)))
+    tiny, stored, materialise = [*tiny, "--model.name", models("llama-biased-bf16")], [], pretrained.materialise
+    monkeypatch.setattr(
+        pretrained, "materialise", lambda *arguments: (stored.append(arguments[1]), materialise(*arguments))
+    )
     Path("own.py").write_text("from loratrain.plugins import Plugin\nclass Own(Plugin): pass")
     narrow = train_here(*tiny)
     wide = train_here(*tiny, "--plugins", "own.py", "--output-dir", "wide")

@@ -37,7 +37,7 @@ def test_a_pass_at_8b_keeps_to_its_budget():
         assert one_pass["launches"] <= 2400
         assert one_pass["outside_ms"] <= 45
     shape = trace.architecture(None)
-    flops = 4 * 4096 * (shape.layers * shape.block_weights() + shape.vocabulary * shape.width)
+    flops = 4 * 4096 * (shape.layers * shape.largest_block_weights() + shape.vocabulary * shape.width)
     assert figures["work"]["base products"]["ms"] == pytest.approx(flops / 700e9, rel=0.01)
     assert figures["planned_bytes"] == pytest.approx(figures["peak_bytes"], rel=0.1)
 

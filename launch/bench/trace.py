@@ -91,7 +91,7 @@ def weightless_model(run: Run) -> Decoder:
         for layer in lora.linears(modules).values():
             layer.quant = config.quant.type
             layer.take_codes(*quantised(layer.weight.shape))
-    lora.materialise(model.modules(), run.dtype, META, META)
+    pretrained.materialise(model.modules(), run.dtype, META, META)
     return model.train()
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from loratrain import __version__
-from loratrain.checkpoint.ownership import EXPORTS
+from loratrain.checkpoint.ownership import EXPORTS, format_folders
 from loratrain.plugins import Hooks, Plugin, Run
 from loratrain.plugins.export import _exports
 from loratrain.plugins.export._card import describe as describe
-from loratrain.plugins.export.formats import FORMATS, Result, refuse_unknown
-from loratrain.plugins.export.formats import register_format as register_format
+from loratrain.plugins.export._formats import FORMATS, Result, refuse_unknown
+from loratrain.plugins.export._formats import register_format as register_format
 from loratrain.prepare.origin import RECORD
 from loratrain.prepare.storage import cache_root, write_json
 
@@ -65,7 +65,7 @@ class Export(Plugin):
                     describe(folder, origin, encoder, record)
             result = self.result(network, origin, encoder, record.get("head"), checkpoint if has_adapter else None)
             self.write_formats(run.folder, result, record, run.log)
-        for name in (*EXPORTS, *FORMATS):
+        for name in (*EXPORTS, *format_folders(run.folder)):
             if not is_of_same_step(_exports.record_in(run.folder / name), record):
                 _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
         return run.folder / wanted[0]
@@ -106,7 +106,7 @@ class Export(Plugin):
             with _exports.replacing(parent / name, log) as folder:
                 FORMATS[name](folder, result)
                 kept = {key: record[key] for key in ("format_version", "fingerprints", "metrics") if key in record}
-                write_json(folder / RECORD, kept | {"files": _exports.checksums(folder)})
+                write_json(folder / RECORD, kept | {"format": name, "files": _exports.checksums(folder)})
 
     def shortfall(self, run: Run) -> str | None:
         """Of a run that has ended: why its folder does not have what these flags ask for."""

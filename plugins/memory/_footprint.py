@@ -16,7 +16,7 @@ class Footprint:
     def __init__(self, run: Run, longest: int) -> None:
         config, shape = run.config, run.architecture
         self.trains_all = not config.lora.r and not config.model.adapter
-        is_fused = config.speed.fused and not shape.pads_rows
+        is_fused = config.speed.fused and shape.has_our_layers
         setup = Setup(
             value_bytes=run.dtype.itemsize,
             rank=config.lora.r,
@@ -58,7 +58,7 @@ class Footprint:
             return base + scales + trained + casts
         own_shards = 0 if is_offloaded else (base + trained) / run.base_shards
         blocks_gathered = shape.layers if is_fsdp and config.fsdp.strategy == "grad_op" else 2
-        return own_shards + scales + casts + 2 * tables + blocks_gathered * shape.block_weights() * linear_bytes
+        return own_shards + scales + casts + 2 * tables + blocks_gathered * shape.largest_block_weights() * linear_bytes
 
     def pass_peak(self, tokens: float, keys: float, checkpointed: int) -> float:
         """`keys` counts a shared context once for each document that sees it."""

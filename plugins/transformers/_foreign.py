@@ -168,6 +168,7 @@ def _approximate_shape(network: Any, blocks: list[nn.Module]) -> Architecture:
         make_norm=NoNorm,
         overflows_fp16="gemma" in network.config.model_type,  # transformers has no way to ask
         pads_rows=True,
+        has_our_layers=False,
     )
 
 
