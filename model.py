@@ -66,6 +66,8 @@ class Block(nn.Module):
 
 class Decoder(nn.Module):
     position_embedding: Embedding | None
+    blocks: Any  # a ModuleList of Block
+    rotary: Any  # a ModuleList of RotaryEmbedding
     head: Head | None  # a classifier has none
     score: Score | None  # a task's head
 
@@ -115,12 +117,10 @@ class Decoder(nn.Module):
 
     def through_blocks(self, x: Tensor, batch: Batch, cache: KeyValueCache | None = None) -> Tensor:
         context = Context(batch, cache, self.attention_kernel, like=x)
-        rotary_embeddings: Any = self.rotary
-        angles = {rotary.rope: rotary.angles(batch, self.dtype) for rotary in rotary_embeddings}
-        blocks: Any = self.blocks
-        for layer, block in enumerate(blocks):
+        angles = {rotary.rope: rotary.angles(batch, self.dtype) for rotary in self.rotary}
+        for layer, block in enumerate(self.blocks):
             # After the last attention, nothing reads a position that is not scored.
-            keep = batch.scored if layer == len(blocks) - 1 else None
+            keep = batch.scored if layer == len(self.blocks) - 1 else None
             attend = block.attention.bind(context, layer)
             rope = block.attention.rope
             x = block(x, angles[rope] if rope else None, attend, keep)
@@ -132,9 +132,9 @@ class Decoder(nn.Module):
         self.attention_kernel = ATTENTION[attention]
         if self.head is not None:
             self.head.fused = fast
-        blocks: Any = self.blocks
-        for layer, block in enumerate(blocks):
-            block.configure(fast, checkpointed=layer < checkpoint_layers)  # the last free their activations first
+        # The first layers are checkpointed, since backward frees the last ones' activations soonest anyway.
+        for layer, block in enumerate(self.blocks):
+            block.configure(fast, checkpointed=layer < checkpoint_layers)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -153,13 +153,13 @@ class Architecture:
     learned_positions: bool = False  # an embedding of positions is added to that of the tokens
     embedding_gain: float = 1.0
     padding_id: int | None = None  # a token whose row transformers keeps out of an embedding's adapter
-    overflows_fp16: bool = False  # its activations do
+    overflows_fp16: bool = False  # its activations are too large for fp16
     pads_rows: bool = False  # a network that can't take packed rows, and so shares no prefix and keeps no cache
     has_our_layers: bool = True  # if not, `make_block` gives stand-ins of about the right size
 
     @property
     def keeps_own_names(self) -> bool:
-        """As another library's network does, which also loads its own weights."""
+        """Whether this is another library's network, which names and loads its weights itself."""
         return self.names is None
 
     @functools.cached_property

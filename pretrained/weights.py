@@ -190,8 +190,7 @@ def stored_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
 def initialise(model: Decoder, seed: int) -> None:
     """Random weights, as GPT-2 began. What writes to the residual stream starts smaller, the deeper the model is."""
     generator = torch.Generator().manual_seed(seed)
-    blocks: Any = model.blocks
-    residual_writers = {half.linears()[-1] for block in blocks for half in (block.attention, block.mlp)}
+    residual_writers = {half.linears()[-1] for block in model.blocks for half in (block.attention, block.mlp)}
     for name, empty in list(model.named_parameters()):
         if name == SCORE:
             continue
