@@ -12,10 +12,8 @@ from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
 from loratrain.layers.norms import NoNorm, Norm, kept_by_norm
 from loratrain.layers.rope import Rope, apply_rope
-from loratrain.layers.sublayer import Memory, Mixer, Setup, select
+from loratrain.layers.sublayer import FP32_BYTES, Memory, Mixer, Setup, select
 from loratrain.lora import Linear
-
-FP32_BYTES = 4
 
 
 class Attention(Mixer, UsesKernels):

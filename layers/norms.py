@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from loratrain import fused
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.deferred import Deferred, NormOfSum, Sum, value_of
-from loratrain.layers.sublayer import Setup
+from loratrain.layers.sublayer import FP32_BYTES, Setup
 from loratrain.lora import frozen
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]  # rms_plus_one multiplies by 1 + weight; layer has a bias
@@ -46,7 +46,7 @@ class Norm(nn.Module, UsesKernels):
         return type(self) is Norm and not any(weight.requires_grad for weight in self.parameters())
 
     def kept_bytes(self, setup: Setup) -> int:
-        return setup.value_bytes if "rms_norm" in setup.kernels else setup.value_bytes + 4
+        return setup.value_bytes if "rms_norm" in setup.kernels else setup.value_bytes + FP32_BYTES
 
     def kernels_wanted(self) -> KernelSizes:
         if self.kind == "layer" or self.weight.requires_grad or not self._has_its_own_step():
@@ -77,7 +77,7 @@ def kept_by_norm(norm: Any, setup: Setup) -> int:
     """For backward, of each value that goes through its forward. In torch, that is the value and an fp32 copy."""
     if hasattr(norm, "kept_bytes"):
         return int(norm.kept_bytes(setup))
-    return setup.value_bytes + 4
+    return setup.value_bytes + FP32_BYTES
 
 
 def deferred(norm: Any, x: Tensor | Sum) -> Deferred:

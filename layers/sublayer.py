@@ -15,6 +15,8 @@ from loratrain.layers.deferred import Project
 from loratrain.layers.rope import Rope
 from loratrain.lora import Linear
 
+FP32_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Setup:

@@ -9,10 +9,10 @@ import dataclasses
 import json
 from collections.abc import Mapping
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from loratrain import user_path
+from loratrain.backends.ranks import from_all_ranks
 from loratrain.lora import Adapter
 from loratrain.plugins import Run
 from loratrain.pretrained.names import PEFT_PREFIX
@@ -39,7 +39,4 @@ def _saved_fingerprints(run: Run) -> set[str]:
         for path in [folder / "checkpoint.json", *folder.glob("checkpoints/step-*/checkpoint.json")]:
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the resume itself reports damage
                 found.add(json.loads(path.read_text(encoding="utf-8"))["fingerprints"]["adapter"])
-    by_rank = [found] * run.world_size
-    if run.world_size > 1:
-        dist.all_gather_object(by_rank, found)
-    return set().union(*by_rank)
+    return found.union(*from_all_ranks(found)) if run.world_size > 1 else found

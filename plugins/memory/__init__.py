@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from loratrain import InputError, limits
@@ -58,7 +57,8 @@ class Memory(Plugin):
 def tightest_rank(run: Run) -> tuple[int, int]:
     """The most bytes that any rank has in use, and the fewest that any has free."""
     import torch
-    import torch.distributed as dist
+
+    from loratrain.backends.ranks import max_over_ranks, ranks_on_this_node
 
     if run.device.type == "cuda":
         in_use = torch.cuda.memory_reserved()
@@ -66,10 +66,9 @@ def tightest_rank(run: Run) -> tuple[int, int]:
     else:
         keep_freed_memory()
         in_use = resident_bytes()
-        free = free_host_bytes() // int(os.environ["LOCAL_WORLD_SIZE"])
-    worst = torch.tensor([in_use, -free])
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return int(worst[0]), -int(worst[1])
+        free = free_host_bytes() // ranks_on_this_node()
+    most_in_use, minus_least_free = max_over_ranks([in_use, -free])
+    return most_in_use, -minus_least_free
 
 
 def is_allowed(run: Run, micro_tokens: int, checkpoint_layers: int) -> bool:

@@ -4,10 +4,10 @@ import math
 
 from loratrain import data, fused
 from loratrain.layers import Memory, Setup
+from loratrain.layers.sublayer import FP32_BYTES
 from loratrain.plugins import Run
 
 GB = 1e9
-FP32_BYTES = 4
 
 
 class Footprint:
