@@ -40,6 +40,10 @@ class Preempted(RunError):
     exit_status = 75
 
 
+class Interrupted(BaseException):
+    """A signal before training. No `except Exception` takes it for a fault; it leaves the run as Preempted."""
+
+
 @contextlib.contextmanager
 def one_message(store: Any) -> Iterator[None]:
     """A RunError on any rank: one message on each node, and its exit status on every rank.

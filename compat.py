@@ -193,6 +193,7 @@ FORWARDED = {
     "plugins.memory._footprint:Estimate.kept": "released.loading:estimate_kept",
     "plugins.memory._footprint:Estimate.layers": "released.loading:estimate_layers",
     "plugins.memory._footprint:Estimate.working": "released.loading:estimate_working",
+    "plugins.signals:quit_when_pressed": "plugins.signals:listen",
     "prepare.arguments:ADDING": "command_line",
     "prepare.arguments:FLAG_BY_SUFFIX": "command_line",
     "prepare.arguments:key_of": "command_line",

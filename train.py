@@ -32,7 +32,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from loratrain import Preempted, RunError, data, one_message, optim, pretrained
+from loratrain import Interrupted, Preempted, RunError, data, one_message, optim, pretrained
 from loratrain.arguments import parse
 from loratrain.backends import devices
 from loratrain.backends.ranks import max_over_ranks, mean_over_ranks, meet, rank_and_world_size, start_process_group
@@ -251,7 +251,7 @@ class Trainer:
         with run.cleanup, contextlib.closing(self.folder), naming_a_full_disk(run.folder):
             try:
                 status = self.start()
-            except Preempted:
+            except (Preempted, Interrupted):
                 status = "preempted"
                 raise
             finally:

@@ -1,8 +1,8 @@
 """`loratrain lighthouse`: the server that tells DiLoCo replicas who else is there. No weights pass through it."""
 
 import contextlib
-import signal
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -50,4 +50,5 @@ def main(argv: Sequence[str], prog: str) -> None:
     lighthouse = tyro.cli(Lighthouse, args=argv, prog=prog)
     with lighthouse.serving() as address, contextlib.suppress(KeyboardInterrupt):
         print(f"Listening. Give each replica --diloco.lighthouse {address}", flush=True)
-        signal.pause()
+        while True:  # signal.pause() would miss a Ctrl-C that came just before it
+            time.sleep(1)

@@ -5,12 +5,16 @@ import os
 import signal
 import socket
 import threading
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from loratrain import Preempted
+from loratrain import Interrupted, Preempted
 from loratrain.plugins import Plugin, Run
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+WAKE_SIGNAL = signal.SIGURG  # ignored by default, so one that comes after the run does no harm
+WAKE_SECONDS = 0.5
 
 
 def signals_to_catch() -> list[signal.Signals]:
@@ -27,24 +31,29 @@ class Signals(Plugin):
 
     def on_setup(self, run: Run) -> None:
         self.training = False
+        self.handled = False
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return
+        run.cleanup.enter_context(interruption_as_preemption())
         heard, told = socket.socketpair()  # Python writes each signal's number to `told`
         told.setblocking(False)
         run.cleanup.enter_context(told)
         earlier_descriptor = signal.set_wakeup_fd(told.fileno())
         run.cleanup.callback(signal.set_wakeup_fd, earlier_descriptor)
-        threading.Thread(target=quit_when_pressed, args=[heard], daemon=True).start()
+        threading.Thread(target=listen, args=[heard, lambda: self.handled], daemon=True).start()
+        earlier_handler = signal.signal(WAKE_SIGNAL, lambda number, frame: None)
+        run.cleanup.callback(signal.signal, WAKE_SIGNAL, earlier_handler)
         for number in signals_to_catch():
             earlier_handler = signal.signal(number, lambda number, frame: self._stop(run, signal.Signals(number)))
             run.cleanup.callback(signal.signal, number, earlier_handler)
 
     def _stop(self, run: Run, received: signal.Signals) -> None:
+        self.handled = True
         if run.wants_stop == "preempted":
             return
         run.request_stop("preempted")
         if not self.training:  # nothing to save yet, and the next vote may be minutes away
-            raise Preempted(f"{received.name} came before training began. Run the same command to go on.")
+            raise Interrupted(f"{received.name} came before training began. Run the same command to go on.")
         if run.rank == 0:
             hint = " Ctrl-C again quits." if received == signal.SIGINT else ""
             with contextlib.suppress(OSError):  # the same signal may have ended the reader
@@ -58,7 +67,15 @@ class Signals(Plugin):
         self.training = True  # a signal must not interrupt the other plugins' on_end
 
 
-def quit_when_pressed(heard: socket.socket) -> None:
+@contextlib.contextmanager
+def interruption_as_preemption() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interruption:
+        raise Preempted(str(interruption)) from None
+
+
+def listen(heard: socket.socket, is_handled: Callable[[], bool] = lambda: True) -> None:
     """A thread, since handlers don't run while a collective hangs. torchrun passes a second Ctrl-C on as SIGTERM."""
     interrupted = False
     with heard:
@@ -68,3 +85,15 @@ def quit_when_pressed(heard: socket.socket) -> None:
                 os._exit(130)
             if number == signal.SIGINT:
                 interrupted = True
+            if number in STOP_SIGNALS:
+                threading.Thread(target=wake_main_thread, args=[is_handled], daemon=True).start()
+
+
+def wake_main_thread(is_handled: Callable[[], bool]) -> None:
+    """Python runs handlers between bytecodes, so a signal just before a blocking call would wait for its end."""
+    main_thread = threading.main_thread().ident
+    assert main_thread
+    time.sleep(WAKE_SECONDS)
+    while not is_handled():
+        signal.pthread_kill(main_thread, WAKE_SIGNAL)
+        time.sleep(WAKE_SECONDS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from loratrain import InputError, checkpoint
+from loratrain import InputError, Preempted, checkpoint
 
 from helpers import (
     MISHAP,
@@ -106,6 +106,52 @@ def test_a_signal_before_training_ends_the_run_without_waiting(flags):
         wait_for(Path("preparing").exists, process)
         process.terminate()
         assert process.wait(60) == 75
+
+
+# Another thread takes the signal, so the sleep goes on: just as when the signal comes an instant before the sleep.
+SLEEPS_THROUGH_A_SIGNAL = """
+import signal, threading, time
+def keep(row):
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start()
+    time.sleep(600)
+"""
+
+
+def test_a_signal_that_does_not_interrupt_a_blocking_call_ends_the_run_too(flags):
+    Path("slow.py").write_text(SLEEPS_THROUGH_A_SIGNAL)
+    with running(sys.executable, TRAIN, *flags, "--data.filter", "slow.py") as process:
+        assert process.wait(120) == 75
+    assert "SIGTERM came before training began" in Path("log").read_text()
+
+
+SIGNAL_ON_IMPORT = """
+import pathlib, signal
+if not pathlib.Path("signalled").exists():
+    pathlib.Path("signalled").touch()
+    signal.raise_signal(signal.SIGTERM)
+def keep(row):
+    return True
+"""
+SIGNAL_IN_A_FILTER_THAT_CATCHES_ERRORS = """
+import pathlib, signal
+def keep(row):
+    try:
+        if not pathlib.Path("signalled").exists():
+            pathlib.Path("signalled").touch()
+            signal.raise_signal(signal.SIGTERM)
+    except Exception:
+        return False
+    return True
+"""
+
+
+@pytest.mark.parametrize("code", [SIGNAL_ON_IMPORT, SIGNAL_IN_A_FILTER_THAT_CATCHES_ERRORS], ids=["import", "filter"])
+def test_a_signal_before_training_is_not_taken_for_an_error_and_costs_no_row(flags, code):
+    Path("own.py").write_text(code)
+    flags += ["--max-steps", 3]
+    with pytest.raises(Preempted, match="SIGTERM came before training began"):
+        train_here(*flags, "--data.filter", "own.py")
+    assert_same_run(train_here(*flags, "--data.filter", "own.py"), train_here(*flags, "--output-dir", "unfiltered"))
 
 
 def test_a_time_limit_saves_and_stops(flags):
