@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up a venv and checks the project. Further flags go to pytest.
 #   bash tests/run.sh            ruff, mypy and the quick tests
-#   bash tests/run.sh slow       the slow tests: installs, the benchmarks, the real model
+#   bash tests/run.sh slow       the slow tests: installs, the benchmarks, the real model, the longer runs on ranks
 #   bash tests/run.sh services   trackers, stores, schedulers and providers, with their own clients and real servers
 #   bash tests/run.sh long       both of these at once, which is sooner done
 #   bash tests/run.sh soak       outside CI: all pairs of choices, every flag, 50 kills, and fuzzing

@@ -57,6 +57,9 @@ VARIANTS = {  # name: (flags, backends)
 # Half precision rounds each pass's gradient, so there the split into passes shows.
 TOLERANCES = {"bf16": 5e-2, "fp16": 1e-2}
 CASES = [(variant, backend) for variant, (_, backends) in VARIANTS.items() for backend in backends]
+QUICK_VARIANTS = ("plain", "nf4", "row-by-row", "idle-rank", "spoilt", "stopped")
+QUICK_CASES = [case for case in CASES if case[0] in QUICK_VARIANTS]
+SLOW_CASES = [case for case in CASES if case[0] not in QUICK_VARIANTS]
 
 
 class Runs:
@@ -109,15 +112,26 @@ def runs(tmp_path_factory, models):
 
 @pytest.fixture(scope="module")
 def two_ranks(runs):
-    return runs.on_ranks(2, CASES)
+    return runs.on_ranks(2, QUICK_CASES)
+
+
+@pytest.fixture(scope="module")
+def two_ranks_slow(runs):
+    return runs.on_ranks(2, SLOW_CASES)
 
 
 def probes(runs, variant, backend):
     return [json.loads((runs.folder / f"2-{variant}-{backend}" / f"probe-{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize(("variant", "backend"), CASES)
+@pytest.mark.parametrize(("variant", "backend"), QUICK_CASES)
 def test_two_ranks_equal_one_process(runs, two_ranks, variant, backend):
+    runs.assert_same(runs.folder / f"2-{variant}-{backend}", variant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "backend"), SLOW_CASES)
+def test_two_ranks_equal_one_process_with_other_models_and_settings(runs, two_ranks_slow, variant, backend):
     runs.assert_same(runs.folder / f"2-{variant}-{backend}", variant)
 
 

@@ -51,6 +51,7 @@ def test_a_finished_run_is_stored_tested_and_tagged_once(inbox, llama, capsys):
     assert (tagged(), attempts()) == (about, [])
 
 
+@pytest.mark.slow
 def test_a_rejected_run_leaves_nothing_and_an_approved_one_is_published(inbox, capsys):
     (others := STORE / "checkpoint-0001-someone-step-000001").mkdir(parents=True)
     with running() as controller:

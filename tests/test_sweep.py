@@ -32,6 +32,7 @@ def space(text):
     return Space.read(Path("sweep.yaml"))
 
 
+@pytest.mark.slow
 def test_a_grid_runs_in_parallel_outlives_a_failed_trial_and_resumes(tiny, tmp_path, capsys):
     Path("sweep.yaml").write_text(GRID)
     Path("slow").touch()
