@@ -17,7 +17,8 @@ import dotenv
 
 from loratrain import InputError, suggestion
 from loratrain.command_line import FlagValues, key_of, negated, read_given
-from loratrain.config import Config, default_of, fields_of, flag, settings_of
+from loratrain.config import Config
+from loratrain.config_keys import default_of, fields_of, flag, settings_of
 from loratrain.help import show_help
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._finding import load

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, user_path
-from loratrain.config import flag, settings_of
+from loratrain.config_keys import flag, settings_of
 from loratrain.prepare.arguments import PAIRS, check_encoding, listed, merged_pairs
 from loratrain.prepare.encoding import read_yaml
 from loratrain.redaction import VARIABLE, in_each_text, remember

@@ -100,6 +100,7 @@ FORWARDED = {
     "config:URL": "redaction",
     "config:URL_SECRET": "redaction",
     "config:USUAL_FLAGS": "help",
+    "config:dotted": "config_keys",
     "config:parse": "arguments",
     "config:read_early": "arguments",
     "config:without_url_secrets": "redaction",

@@ -10,7 +10,8 @@ from typing import Annotated, Any, NoReturn
 import docstring_parser
 import tyro
 
-from loratrain.config import Config, default_of, fields_of, settings_of
+from loratrain.config import Config
+from loratrain.config_keys import default_of, fields_of, settings_of
 
 USUAL_FLAGS = """The flags that most runs need:
   --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set

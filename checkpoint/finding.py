@@ -12,7 +12,7 @@ from loratrain.checkpoint import ownership
 from loratrain.checkpoint.folder import RunFolder
 from loratrain.checkpoint.format import Checkpoint, Damaged, State, listed, read_state
 from loratrain.checkpoint.identity import Identity, another_run
-from loratrain.config import dotted
+from loratrain.config_keys import dotted
 from loratrain.redaction import safe_settings
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from loratrain import InputError
 from loratrain.backends.ranks import from_rank
 from loratrain.checkpoint.format import State
-from loratrain.config import Config, differences, dotted
+from loratrain.config import Config
+from loratrain.config_keys import differences, dotted
 from loratrain.redaction import safe_settings
 
 # What must stay the same for a run to go on, with the settings that can change it.

@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from loratrain import InputError, RunError, user_path
-from loratrain.config import Config, differences, dotted
+from loratrain.config import Config
+from loratrain.config_keys import differences, dotted
 from loratrain.launch import trained
 from loratrain.plugins import Run, _scoring
 from loratrain.plugins._loading import load

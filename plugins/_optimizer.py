@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from loratrain import InputError, optim
 from loratrain.backends.base import Backend
-from loratrain.config import Optim, flag
+from loratrain.config import Optim
+from loratrain.config_keys import flag
 from loratrain.plugins import Hooks, Run, outside_on_gradients
 
 ADAMW_FLAGS = ("type", "lr", "weight_decay", "beta1", "beta2", "eps")

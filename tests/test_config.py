@@ -10,7 +10,7 @@ from torch.distributed.run import get_args_parser
 
 from loratrain import InputError
 from loratrain.arguments import parse
-from loratrain.config import flag, flatten
+from loratrain.config_keys import flag, flatten
 
 from helpers import same_environment
 

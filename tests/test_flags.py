@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from loratrain import InputError
-from loratrain.config import Config, flatten
+from loratrain.config import Config
+from loratrain.config_keys import flatten
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._finding import built_in, load
 from loratrain.plugins.trackers._tracker import Tracker

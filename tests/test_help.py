@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from loratrain.arguments import parse
-from loratrain.config import Config, flag, flatten
+from loratrain.config import Config
+from loratrain.config_keys import flag, flatten
 from loratrain.help import SHOWN
 from loratrain.launch.cli import COMMANDS
 

@@ -28,6 +28,7 @@ ROWS = [
     "data batch",
     "prepare",
     "config",
+    "config_keys",
     "__init__ redaction compat",
 ]
 HEIGHT = {name: -number for number, row in enumerate(ROWS) for name in row.split()}

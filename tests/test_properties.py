@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from loratrain import config
+from loratrain.config_keys import flag, flatten, settings_of
 
 from helpers import WORDS, chat, exchange, tiny_tokenizer, trained_texts
 
@@ -112,7 +113,7 @@ def value_for(chance, kind, spec):
 @pytest.mark.parametrize("seed", range(15))
 def test_flags_words_yaml_and_the_saved_file_all_give_the_same_settings(seed):
     chance = random.Random(seed)
-    known = [item for item in config.settings_of(config.Config) if item[0] not in ("task", "plugins", "without")]
+    known = [item for item in settings_of(config.Config) if item[0] not in ("task", "plugins", "without")]
     known = [item for item in known if item[0] not in ("variables", "model.name")]
     wanted = {key: value_for(chance, kind, spec) for key, kind, spec in chance.sample(known, 25)}
     flags, words = [], []
@@ -120,14 +121,12 @@ def test_flags_words_yaml_and_the_saved_file_all_give_the_same_settings(seed):
         words.append(f"{key}=[{','.join(value)}]" if isinstance(value, tuple) else f"{key}={value}")
         section, dot, name = key.rpartition(".")
         if isinstance(value, bool):
-            flags.append(config.flag(f"{section}{dot}{'' if value else 'no_'}{name}"))
+            flags.append(flag(f"{section}{dot}{'' if value else 'no_'}{name}"))
         else:
-            flags += [config.flag(key), *(value if isinstance(value, tuple) else [str(value)])]
+            flags += [flag(key), *(value if isinstance(value, tuple) else [str(value)])]
     Path("given.yaml").write_text(yaml.safe_dump(wanted))
     Path("saved.yaml").write_text(yaml.safe_dump(config.parse(flags).saved()))
     for argv in (flags, words, ["--config", "given.yaml"], ["--config", "saved.yaml"]):
-        assert config.flatten(config.Config()) | wanted == {
-            key: value
-            for key, value in config.flatten(config.parse(argv)).items()
-            if key in config.flatten(config.Config())
+        assert flatten(config.Config()) | wanted == {
+            key: value for key, value in flatten(config.parse(argv)).items() if key in flatten(config.Config())
         }

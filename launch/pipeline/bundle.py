@@ -15,7 +15,8 @@ from typing import Any
 
 from loratrain import InputError, user_path
 from loratrain.arguments import DEFAULT_PLUGINS
-from loratrain.config import Config, flatten
+from loratrain.config import Config
+from loratrain.config_keys import flatten
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.credentials import INSTEAD, aws_variables, has_role, rclone_variables
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest

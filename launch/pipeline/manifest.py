@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from loratrain import InputError, limits, user_path
 from loratrain.arguments import parse, read_early
-from loratrain.config import Config, flatten
+from loratrain.config import Config
+from loratrain.config_keys import flatten
 from loratrain.launch.providers import Provider
 from loratrain.launch.providers.aws import Aws
 from loratrain.launch.providers.colab import Colab

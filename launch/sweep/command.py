@@ -11,7 +11,8 @@ from pathlib import Path
 
 from loratrain import InputError, Preempted, RunError, printable, user_path
 from loratrain.arguments import parse
-from loratrain.config import Config, differences, dotted, flag
+from loratrain.config import Config
+from loratrain.config_keys import differences, dotted, flag
 from loratrain.launch import jobs
 from loratrain.launch.sweep.ranking import summarise
 from loratrain.launch.sweep.space import MOST_TRIALS, Space

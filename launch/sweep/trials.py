@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, suggestion
-from loratrain.config import flag
+from loratrain.config_keys import flag
 from loratrain.launch.jobs import result_in
 from loratrain.launch.sweep.space import Point
 from loratrain.plugins._services import SUCCESSES, final_metrics

@@ -13,7 +13,8 @@ import jinja2
 import yaml
 
 from loratrain import InputError
-from loratrain.config import Config, dotted
+from loratrain.config import Config
+from loratrain.config_keys import dotted
 from loratrain.plugins._services import final_metrics
 from loratrain.plugins.report._chart import FRAME, MOST_POINTS, Chart, Line, Point, chart, number
 from loratrain.prepare.aliases import BoundedLoader

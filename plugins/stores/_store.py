@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, RunError, limits
-from loratrain.config import flag
+from loratrain.config_keys import flag
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import SUCCESSES, Result, cause, run_id, warn, within
 from loratrain.plugins.ranking._ranked import chosen_for_export

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from loratrain import limits
-from loratrain.config import dotted
+from loratrain.config_keys import dotted
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import final_metrics, redacted, require, run_id, warn
 from loratrain.redaction import hidden
