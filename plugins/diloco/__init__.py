@@ -386,17 +386,14 @@ class Diloco(Plugin):
 
     def wait(self, run: Run, is_ready: Callable[[], bool], grace: float = 0.0) -> bool:
         """All ranks wait for what rank 0 sees. False if the run is pre-empted, but not within `grace` seconds."""
-        import torch
-        import torch.distributed as dist
+        from loratrain.backends.ranks import max_over_ranks
 
         deadline = time.monotonic() + grace
         while True:
             run.passes_done += 1  # or the watchdog would take the wait for a hang
             ready = run.rank == 0 and is_ready()
             preempted = run.wants_stop == "preempted" and time.monotonic() >= deadline
-            votes = torch.tensor([ready, preempted]).int()
-            dist.all_reduce(votes, dist.ReduceOp.MAX)
-            any_ready, any_preempted = votes.tolist()
+            any_ready, any_preempted = max_over_ranks([int(ready), int(preempted)])
             if any_ready or any_preempted:
                 return bool(any_ready)
 

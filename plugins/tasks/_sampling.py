@@ -5,10 +5,9 @@ from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from loratrain import InputError, data
-from loratrain.backends.ranks import from_all_ranks
+from loratrain.backends.ranks import from_all_ranks, max_over_ranks
 from loratrain.plugins import Run
 from loratrain.plugins.tasks._answers import Answer, Reward
 from loratrain.prepare.examples import Encoder, Example
@@ -65,8 +64,7 @@ def answers(
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
     while True:
         is_busy = not all(map(is_finished, sampled))
-        any_rank_is_busy = torch.tensor(int(is_busy))
-        dist.all_reduce(any_rank_is_busy, dist.ReduceOp.MAX)
+        (any_rank_is_busy,) = max_over_ranks([int(is_busy)])
         if not any_rank_is_busy:
             return sampled
         yield data.NOT_YET
