@@ -1,12 +1,13 @@
-"""torchft's network parts, made to listen on one address only. As they come, they take every interface.
+"""torchft's network parts, made to listen on one address only, and to outlive the lighthouse.
 
-This reaches into torchft, whose version is pinned for that reason.
+As they come, they take every interface. This reaches into torchft, whose version is pinned for that reason.
 """
 
+import contextlib
 import logging
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loratrain.plugins.diloco._roster import torchft
+from loratrain.prepare.storage import key
 
 torchft_manager = torchft("manager")
 logging.getLogger("torchft").setLevel(logging.CRITICAL)  # a failed round gets one line from the plugin
@@ -23,6 +25,20 @@ HEADER_TAG = 0
 SLICE_TAG = 1
 SUM_TAG = 2
 CONNECT_TIMEOUT = timedelta(seconds=5)
+PREFIX_KEY = "prefix"
+NOT_CONNECTED = -1  # as torchft's quorum id
+
+
+@contextlib.contextmanager
+def _fresh_prefix(store: dist.Store, rank: int) -> Iterator[dist.Store]:
+    """An empty part of the store. Gloo leaves its addresses behind, and would dial them if a quorum's id came again."""
+    if rank == 0:
+        store.set(PREFIX_KEY, str(uuid.uuid4()))
+    try:
+        yield dist.PrefixStore(store.get(PREFIX_KEY).decode(), store)
+    finally:
+        if rank == 0:
+            store.delete_key(PREFIX_KEY)
 
 
 class Link(torchft("process_group").ProcessGroupGloo):  # type: ignore[misc]
@@ -43,7 +59,9 @@ class Link(torchft("process_group").ProcessGroupGloo):  # type: ignore[misc]
         group = dist.ProcessGroup(store, rank, world_size)
         backend_type = dist.ProcessGroup.BackendType.GLOO
         group._set_default_backend(backend_type)
-        group._register_backend(torch.device("cpu"), backend_type, gloo(store, rank, world_size, options))
+        with _fresh_prefix(store, rank) as addresses:
+            backend = gloo(addresses, rank, world_size, options)
+        group._register_backend(torch.device("cpu"), backend_type, backend)
         return group
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
@@ -103,6 +121,23 @@ class HealingTransport:
     def shutdown(self, wait: bool = True) -> None: ...
 
 
+class QuorumClient:
+    """torchft connects anew only when the quorum's id changes, and a restarted lighthouse counts from 1 again."""
+
+    def __init__(self, client: Any, forget_quorum: Callable[[], None]) -> None:
+        self.client = client
+        self.forget_quorum = forget_quorum
+        self.should_commit = client.should_commit
+
+    def _quorum(self, **request: Any) -> Any:
+        quorum = self.client._quorum(**request)
+        quorum.quorum_id = int(key([quorum.quorum_id, quorum.replica_ids])[:15], 16)  # 60 bits
+        someone_is_behind = quorum.max_world_size < quorum.replica_world_size
+        if someone_is_behind:  # it may have kept a link of this id, which the others have since left
+            self.forget_quorum()
+        return quorum
+
+
 class Manager(torchft_manager.Manager):  # type: ignore[misc,name-defined]
     """Finds each round's quorum, heals, and commits. It stands for the whole replica, as its only rank."""
 
@@ -156,6 +191,14 @@ class Manager(torchft_manager.Manager):  # type: ignore[misc,name-defined]
         )
         self._group_rank = 0
         self._manager = server  # which `shutdown` stops
+        self._client: Any = QuorumClient(self._client, self.forget_quorum)
+
+    def forget_quorum(self) -> None:
+        self._quorum_id = NOT_CONNECTED
+
+    def shutdown(self, wait: bool = True) -> None:
+        super().shutdown(wait)
+        self._manager = None  # only dropping the server ends a wait for a quorum, which would hold up the exit
 
     def register_state_dict_fn(self, key: str, *functions: Any) -> None:
         if key == "default":  # ours. The fragments' own would change the global weights while they are being saved
