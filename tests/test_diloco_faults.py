@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from loratrain import InputError
 from loratrain.arguments import parse
 from loratrain.launch import diloco
+from loratrain.launch.lighthouse import Lighthouse
 
 import helpers
 from helpers import ROOT, adapter_weights, curve, result
@@ -89,6 +91,21 @@ def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(f
     assert_one_result(["0", "1"])
     assert result("1")["diloco"]["last_with"] == [0, 1]
     assert len(curve("1", "loss")) < STEPS - 4  # it skipped ahead, and did not repeat what the group had done
+
+
+@pytest.mark.slow
+def test_a_replica_that_waits_for_the_lighthouse_saves_and_exits_on_sigterm(flags):
+    with contextlib.ExitStack() as stack:
+        lighthouse = stack.enter_context(contextlib.ExitStack())
+        address = lighthouse.enter_context(Lighthouse("127.0.0.1:0").serving())
+        flags += ["--diloco.lighthouse", address, "--diloco.replicas", 1]
+        replica = stack.enter_context(started(sys.executable, "-m", "loratrain", "train", *flags, log="0.log"))
+        wait_until(lambda: last_step("run") >= 3)
+        lighthouse.close()
+        time.sleep(3)  # until it is in its next round
+        replica.terminate()
+        assert replica.wait(120) == 75
+    assert helpers.saved_steps(Path("run"))[-1] == result("run")["step"]
 
 
 def test_a_replica_that_the_launcher_ends_is_not_restarted(tiny, capsys):
