@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from loratrain.launch.lighthouse import Lighthouse
-from loratrain.plugins.diloco import _roster
+from loratrain.plugins.diloco import _link, _roster
 from loratrain.plugins.diloco._exchange import Exchange, Settings
 from loratrain.plugins.diloco._ledger import NOT_ENDING, Ledger
-from loratrain.plugins.diloco._link import Link
+from loratrain.plugins.diloco._link import REGROUP_SECONDS, Link
 
 from services import free_ports, wait_until
 
@@ -45,34 +45,46 @@ class Group:
         self.stack.callback(replica.close)
         return replica
 
-    def transfer(self, replicas):
+    def send(self, *replicas):
         numbers = {replica.settings.replica for replica in replicas}
         wait_until(lambda: numbers <= {member.replica for member in _roster.members(*self.address) or []})
         for replica in replicas:
             replica.send(torch.rand(4), 0, NOT_ENDING)
-        for replica in replicas:
-            assert replica.arrived.wait(60)
 
     def sync(self, *replicas):
-        """One round, which must land with just these replicas, and leave them with the same weights."""
-        self.transfer(replicas)
+        self.send(*replicas)
+        self.land(*replicas)
+
+    def land(self, *replicas):
+        """The round must land with just these replicas, and leave them with the same weights."""
         numbers = [replica.settings.replica for replica in replicas]
         for replica in replicas:
+            assert replica.arrived.wait(60)
             landing = replica.land(torch.rand(4))
             assert (landing.problem, landing.replicas) == ("", numbers)
             assert torch.equal(replica.global_weights[0], replicas[0].global_weights[0])
 
     def fail(self, *replicas):
-        self.transfer(replicas)
+        self.send(*replicas)
         for replica in replicas:
+            assert replica.arrived.wait(60)
             replica.manager.report_error(RuntimeError("lost"))
             assert replica.land(torch.rand(4)).problem == "lost"
 
 
 @pytest.fixture
-def group():
+def group(monkeypatch):
+    monkeypatch.setattr(_link, "REGROUP_SECONDS", 0)
     with contextlib.ExitStack() as stack:
         yield Group(stack)
+
+
+def delay_connecting(monkeypatch, late_rank):
+    def delayed(link, store, rank, size, create=Link._create_pg):
+        time.sleep(0.3 * (rank == late_rank))
+        return create(link, store, rank, size)
+
+    monkeypatch.setattr(Link, "_create_pg", delayed)
 
 
 def test_a_link_is_kept_from_round_to_round(group):
@@ -89,13 +101,28 @@ def test_a_new_lighthouse_does_not_lead_to_the_addresses_of_an_earlier_link(grou
     group.fail(first, second)
     group.sync(first, second)  # quorum 2
     group.restart_lighthouse()
-
-    def late_for_the_first(link, store, rank, size, create=Link._create_pg):
-        time.sleep(0.3 * (rank == 0))  # so that the second finds what the first wrote before, if that is still there
-        return create(link, store, rank, size)
-
-    monkeypatch.setattr(Link, "_create_pg", late_for_the_first)
+    delay_connecting(monkeypatch, 0)  # so that the second finds what the first wrote before, if that is still there
     group.sync(first, second)  # quorum 1 again
+
+
+def test_gloos_lazy_connections_are_not_used(group, monkeypatch):
+    monkeypatch.setenv("TORCH_GLOO_LAZY_INIT", "1")
+    delay_connecting(monkeypatch, 1)
+    group.sync(group.join(0), group.join(1))
+
+
+@pytest.mark.slow
+def test_replicas_that_wait_for_a_new_lighthouse_find_each_other_there(group, monkeypatch):
+    monkeypatch.setattr(_link, "REGROUP_SECONDS", REGROUP_SECONDS)
+    first, second = group.join(0), group.join(1)
+    group.sync(first, second)
+    for _ in range(2):
+        group.lighthouse.close()
+        for replica in (first, second):
+            replica.send(torch.rand(4), 0, NOT_ENDING)
+            time.sleep(0.3)  # so that they try again at different times
+        group.restart_lighthouse()
+        group.land(first, second)
 
 
 def test_a_new_lighthouses_first_quorum_may_have_other_members(group):

@@ -6,6 +6,7 @@ As they come, they take every interface. This reaches into torchft, whose versio
 import contextlib
 import logging
 import socket
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -25,8 +26,10 @@ HEADER_TAG = 0
 SLICE_TAG = 1
 SUM_TAG = 2
 CONNECT_TIMEOUT = timedelta(seconds=5)
+REGROUP_SECONDS = CONNECT_TIMEOUT.total_seconds()  # within which all replicas have tried the lighthouse again
 PREFIX_KEY = "prefix"
 NOT_CONNECTED = -1  # as torchft's quorum id
+FIRST_QUORUM = 1
 
 
 @contextlib.contextmanager
@@ -37,7 +40,7 @@ def _fresh_prefix(store: dist.Store, rank: int) -> Iterator[dist.Store]:
     try:
         yield dist.PrefixStore(store.get(PREFIX_KEY).decode(), store)
     finally:
-        if rank == 0:
+        if rank == 0:  # Gloo has waited for all ranks, so they have read it
             store.delete_key(PREFIX_KEY)
 
 
@@ -54,7 +57,7 @@ class Link(torchft("process_group").ProcessGroupGloo):  # type: ignore[misc]
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self.address)]
+        options._devices = [gloo.create_device(hostname=self.address, lazy_init=False)]
         options._timeout = self._timeout
         group = dist.ProcessGroup(store, rank, world_size)
         backend_type = dist.ProcessGroup.BackendType.GLOO
@@ -122,20 +125,36 @@ class HealingTransport:
 
 
 class QuorumClient:
-    """torchft connects anew only when the quorum's id changes, and a restarted lighthouse counts from 1 again."""
+    """Stands between torchft and the lighthouse, which after a restart knows no one and counts from 1 again."""
 
     def __init__(self, client: Any, forget_quorum: Callable[[], None]) -> None:
         self.client = client
         self.forget_quorum = forget_quorum
         self.should_commit = client.should_commit
+        self.members: list[str] = []  # of the last quorum
 
     def _quorum(self, **request: Any) -> Any:
         quorum = self.client._quorum(**request)
-        quorum.quorum_id = int(key([quorum.quorum_id, quorum.replica_ids])[:15], 16)  # 60 bits
-        someone_is_behind = quorum.max_world_size < quorum.replica_world_size
-        if someone_is_behind:  # it may have kept a link of this id, which the others have since left
+        if self.is_premature(quorum):
+            time.sleep(REGROUP_SECONDS)
+            quorum = self.client._quorum(**request)
+        self.members = quorum.replica_ids
+
+        # torchft connects anew only when the id changes, so the id must change with the members.
+        quorum.quorum_id = int(key(quorum.quorum_id, self.members)[:15], 16)  # as much as fits an int64
+        if _someone_is_behind(quorum):  # it may have kept a link of this id, which the others have since left
             self.forget_quorum()
         return quorum
+
+    def is_premature(self, quorum: Any) -> bool:
+        """A new lighthouse grants its first quorum to whoever finds it first."""
+        if _someone_is_behind(quorum):  # it remembers other members, and all must decide alike
+            return False
+        return quorum.quorum_id == FIRST_QUORUM and not set(self.members) <= set(quorum.replica_ids)
+
+
+def _someone_is_behind(quorum: Any) -> bool:
+    return bool(quorum.max_world_size < quorum.replica_world_size)
 
 
 class Manager(torchft_manager.Manager):  # type: ignore[misc,name-defined]
