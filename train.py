@@ -12,6 +12,7 @@ import importlib.util
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -58,6 +59,7 @@ class Trainer:
         self.folder = _checkpoints.run_folder(run)
         self.progress = Progress(optim.first_loss_scale(run.dtype))
         self.weights_were_set = False  # by a plugin, since the last validation
+        self.ending = threading.RLock()  # the watchdog's thread may end the run as well
         run.end = self.end
 
     def plan(self) -> None:
@@ -277,10 +279,11 @@ class Trainer:
         return self.fit()
 
     def end(self, status: str) -> None:
-        try:
-            self.folder.write_result(status)
-        finally:
-            self.hook("on_end", status)
+        with self.ending:
+            try:
+                self.folder.write_result(status)
+            finally:
+                self.hook("on_end", status)
 
 
 def is_due(step: int, every: int) -> bool:

@@ -32,6 +32,7 @@ class Signals(Plugin):
     def on_setup(self, run: Run) -> None:
         self.training = False
         self.handled = False
+        self.handler = lambda number, frame: self._stop(run, signal.Signals(number))
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return
         run.cleanup.enter_context(interruption_as_preemption())
@@ -40,12 +41,16 @@ class Signals(Plugin):
         run.cleanup.enter_context(told)
         earlier_descriptor = signal.set_wakeup_fd(told.fileno())
         run.cleanup.callback(signal.set_wakeup_fd, earlier_descriptor)
-        threading.Thread(target=listen, args=[heard, lambda: self.handled], daemon=True).start()
+        threading.Thread(target=listen, args=[heard, self._is_handled], daemon=True).start()
         earlier_handler = signal.signal(WAKE_SIGNAL, lambda number, frame: None)
         run.cleanup.callback(signal.signal, WAKE_SIGNAL, earlier_handler)
         for number in signals_to_catch():
-            earlier_handler = signal.signal(number, lambda number, frame: self._stop(run, signal.Signals(number)))
+            earlier_handler = signal.signal(number, self.handler)
             run.cleanup.callback(signal.signal, number, earlier_handler)
+
+    def _is_handled(self, number: int) -> bool:
+        """Or not ours to handle: another plugin has taken the signal over, or the run has ended."""
+        return self.handled or signal.getsignal(number) is not self.handler
 
     def _stop(self, run: Run, received: signal.Signals) -> None:
         self.handled = True
@@ -75,7 +80,7 @@ def interruption_as_preemption() -> Iterator[None]:
         raise Preempted(str(interruption)) from None
 
 
-def listen(heard: socket.socket, is_handled: Callable[[], bool] = lambda: True) -> None:
+def listen(heard: socket.socket, is_handled: Callable[[int], bool] | None = None) -> None:
     """A thread, since handlers don't run while a collective hangs. torchrun passes a second Ctrl-C on as SIGTERM."""
     interrupted = False
     with heard:
@@ -85,15 +90,15 @@ def listen(heard: socket.socket, is_handled: Callable[[], bool] = lambda: True) 
                 os._exit(130)
             if number == signal.SIGINT:
                 interrupted = True
-            if number in STOP_SIGNALS:
-                threading.Thread(target=wake_main_thread, args=[is_handled], daemon=True).start()
+            if is_handled and number in STOP_SIGNALS:
+                threading.Thread(target=wake_main_thread, args=[number, is_handled], daemon=True).start()
 
 
-def wake_main_thread(is_handled: Callable[[], bool]) -> None:
+def wake_main_thread(number: int, is_handled: Callable[[int], bool]) -> None:
     """Python runs handlers between bytecodes, so a signal just before a blocking call would wait for its end."""
     main_thread = threading.main_thread().ident
     assert main_thread
     time.sleep(WAKE_SECONDS)
-    while not is_handled():
+    while not is_handled(number):
         signal.pthread_kill(main_thread, WAKE_SIGNAL)
         time.sleep(WAKE_SECONDS)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -152,6 +153,47 @@ def test_a_signal_before_training_is_not_taken_for_an_error_and_costs_no_row(fla
     with pytest.raises(Preempted, match="SIGTERM came before training began"):
         train_here(*flags, "--data.filter", "own.py")
     assert_same_run(train_here(*flags, "--data.filter", "own.py"), train_here(*flags, "--output-dir", "unfiltered"))
+
+
+TAKES_SIGUSR1 = """
+import signal, time
+from loratrain.plugins import Plugin
+class TakesSigusr1(Plugin):
+    def on_start(self, run):
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        signal.signal(signal.SIGURG, lambda *_: run.log("woken"))
+        signal.raise_signal(signal.SIGUSR1)
+        time.sleep(0.8)
+"""
+
+
+def test_a_signal_that_another_plugin_has_taken_over_is_left_to_it(flags, capsys):
+    Path("own.py").write_text(TAKES_SIGUSR1)
+    assert result(train_here(*flags, "--max-steps", 1, "--plugins", "own.py"))["status"] == "finished"
+    assert "woken" not in capsys.readouterr().out
+
+
+ENDS_FROM_TWO_THREADS = """
+import threading, time
+from loratrain.plugins import Plugin
+class EndsTwice(Plugin):
+    def on_end(self, run, status):
+        run.log(f"begins as {status}")
+        if status == "finished":
+            other = threading.Thread(target=run.end, args=["failed"])
+            other.start()
+            run.cleanup.callback(other.join)
+            time.sleep(0.2)
+        run.log(f"ends as {status}")
+"""
+
+
+def test_two_threads_that_end_the_run_take_turns(flags, capsys):
+    """As the main thread and the watchdog may. Both write result.json."""
+    Path("own.py").write_text(ENDS_FROM_TWO_THREADS)
+    train_here(*flags, "--max-steps", 1, "--plugins", "own.py")
+    order = re.findall(r"^(?:begins|ends) as \w+", capsys.readouterr().out, re.MULTILINE)
+    assert order == ["begins as finished", "ends as finished", "begins as failed", "ends as failed"]
 
 
 def test_a_time_limit_saves_and_stops(flags):
