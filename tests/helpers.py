@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import random
-import socket
 import subprocess
 import sys
 import tomllib
@@ -30,6 +29,8 @@ from loratrain.prepare.chat import BUILT_IN
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.examples import Example
 from loratrain.prepare.origin import Origin
+
+from services import free_ports
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -340,11 +341,8 @@ def many_runs(ranks, folder, runs):
 
 def two_nodes(ranks_each, *node_flags):
     """Two torchruns that meet on loopback. Returns their exit statuses."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        meeting = (
-            f"--nnodes 2 --nproc-per-node {ranks_each} --master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-        )
+    (port,) = free_ports(1)
+    meeting = f"--nnodes 2 --nproc-per-node {ranks_each} --master-addr 127.0.0.1 --master-port {port}"
     command = [sys.executable, "-m", "torch.distributed.run", *meeting.split(), "--node-rank"]
     nodes = [
         subprocess.Popen(words([*command, node, ROOT / "train.py", *flags])) for node, flags in enumerate(node_flags)

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from loratrain import checkpoint
 from loratrain.plugins import Plugin
 
 
@@ -16,6 +17,7 @@ class Mishap(Plugin):
     rank: int = -1
     in_validation: bool = False
     once: str = ""  # a file that marks that it has happened
+    after_save: int = 0  # it waits for this step's checkpoint, which is written in the background
     all_ranks = True
 
     def on_optimizer(self, run, optimizer):
@@ -28,6 +30,8 @@ class Mishap(Plugin):
         if self.what == "nan" and now >= self.step:
             scores.register_hook(lambda grad: grad * float("nan"))
         elif now == self.step and not (self.once and Path(self.once).exists()):
+            while self.after_save and self.after_save not in checkpoint.listed(run.folder):
+                time.sleep(0.02)
             if self.once:
                 Path(self.once).write_text(str(os.getpid()))
             if self.what == "preempt":

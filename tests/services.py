@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import socket
 import struct
 import subprocess
@@ -14,8 +15,13 @@ from pathlib import Path
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """From below the range that the kernel hands out, so that no other socket gets one before its server is up."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(12_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def wait_until(condition, seconds=120):

@@ -27,6 +27,7 @@ STEPS = 400
 def flags(tiny):
     Path("slow").touch()
     settings = f"max_steps={STEPS} batch_size=1 save_every=6 eval_every=0 diloco.every=4 pace.seconds=0.3"
+    settings += " diloco.timeout_seconds=45"  # a round that a kill cuts in two waits this long, and so must the tests
     return [*tiny, "--plugins", "diloco", ROOT / "tests" / "pace.py", *settings.split()]
 
 
@@ -43,7 +44,6 @@ def assert_one_result(folders):
 def test_the_group_outlives_a_replica_and_the_lighthouse_and_refuses_strangers(flags, models):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     flags += ["--diloco.lighthouse", address, "--diloco.address", "127.0.0.1"]
-    flags += ["--diloco.timeout-seconds", 45]  # a round that a kill cuts in two waits this long, and so must the test
     with contextlib.ExitStack() as stack:
 
         def start(name, *command):

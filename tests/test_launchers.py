@@ -242,7 +242,7 @@ def test_the_manifests_own_commands_train_stop_and_resume(unbroken):
 
 def test_airflow_validates_trains_and_evaluates_and_a_retry_resumes(unbroken, chats, tmp_path):
     data = shutil.copy(chats, tmp_path / "a b; $(false) `false` '.jsonl")
-    mishap = {"what": "SIGKILL", "step": 7, "once": str(tmp_path / "killed")}
+    mishap = {"what": "SIGKILL", "step": 7, "after_save": 4, "once": str(tmp_path / "killed")}
     settings = yaml.safe_load(Path("train.yaml").read_text()) | {"plugins": [str(MISHAP)], "mishap": mishap, "data": {}}
     Path("train.yaml").write_text(yaml.safe_dump(settings))
     Path("home/dags").mkdir(parents=True)

@@ -88,7 +88,8 @@ def test_an_early_stop_with_the_test_switched_off_and_no_tag(inbox, capsys):
 
 @pytest.mark.slow
 def test_a_crash_is_retried_and_then_fails_and_ctrl_c_saves(inbox):
-    shown = run("--plugins", "./pace.py", MISHAP, "mishap.what=SIGKILL", "mishap.step=4", "compute.retries=1", status=1)
+    killed = ["mishap.what=SIGKILL", "mishap.step=4", "mishap.after_save=2"]
+    shown = run("--plugins", "./pace.py", MISHAP, *killed, "compute.retries=1", status=1)
     assert (shown.count("Resuming from"), "with no retry left" in shown, git("tag")) == (1, True, "")
     with running() as controller:
         wait_for_step(controller, 4)
