@@ -11,9 +11,9 @@ from loratrain.plugins import Plugin
 class Pace(Plugin):
     file: str = "slow"
     seconds: float = 0.2
-    hold: bool = False  # no further step at all, until the run is told to stop
+    hold_at: int = 0  # the step at which it stays, before that step is logged, until the run is told to stop
 
     def on_step(self, run, metrics):
         time.sleep(self.seconds * Path(self.file).exists())
-        while self.hold and Path(self.file).exists() and not run.wants_stop:
+        while run.step == self.hold_at and Path(self.file).exists() and not run.wants_stop:
             time.sleep(0.02)

@@ -36,7 +36,7 @@ def space(text):
 def test_a_grid_runs_in_parallel_outlives_a_failed_trial_and_resumes(tiny, tmp_path, capsys):
     Path("sweep.yaml").write_text(GRID)
     Path("slow").touch()
-    flags = ["sweep.yaml", *tiny, "--parallel", 2, "--plugins", ROOT / "tests" / "pace.py", "--pace.hold"]
+    flags = ["sweep.yaml", *tiny, "--parallel", 2, "--plugins", ROOT / "tests" / "pace.py", "--pace.hold-at", 2]
     flags += ["--data.cache-dir", "cache", "--plugins", "folder_store", "--folder-store.path", "."]
     with started(sys.executable, "-m", "loratrain", "sweep", *flags, log="first.log") as sweep:
         wait_until(lambda: min(last_step("run/trial-000"), last_step("run/trial-002")) >= 1)
