@@ -1,6 +1,7 @@
 """Turns SIGTERM, SIGINT, SIGUSR1 and SIGHUP into a save and a stop."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -31,7 +32,6 @@ class Signals(Plugin):
 
     def on_setup(self, run: Run) -> None:
         self.training = False
-        self.handled = False
         self.handler = lambda number, frame: self._stop(run, signal.Signals(number))
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return
@@ -41,19 +41,18 @@ class Signals(Plugin):
         run.cleanup.enter_context(told)
         earlier_descriptor = signal.set_wakeup_fd(told.fileno())
         run.cleanup.callback(signal.set_wakeup_fd, earlier_descriptor)
-        threading.Thread(target=listen, args=[heard, self._is_handled], daemon=True).start()
+        threading.Thread(target=listen, args=[heard, functools.partial(self._is_handled, run)], daemon=True).start()
         earlier_handler = signal.signal(WAKE_SIGNAL, lambda number, frame: None)
         run.cleanup.callback(signal.signal, WAKE_SIGNAL, earlier_handler)
         for number in signals_to_catch():
             earlier_handler = signal.signal(number, self.handler)
             run.cleanup.callback(signal.signal, number, earlier_handler)
 
-    def _is_handled(self, number: int) -> bool:
+    def _is_handled(self, run: Run, number: int) -> bool:
         """Or not ours to handle: another plugin has taken the signal over, or the run has ended."""
-        return self.handled or signal.getsignal(number) is not self.handler
+        return run.wants_stop == "preempted" or signal.getsignal(number) is not self.handler
 
     def _stop(self, run: Run, received: signal.Signals) -> None:
-        self.handled = True
         if run.wants_stop == "preempted":
             return
         run.request_stop("preempted")
