@@ -190,6 +190,7 @@ FORWARDED = {
     "plugins._checkpoints:Saver.in_flight": ".writer.in_flight",
     "plugins._checkpoints:Saver.seconds": ".writer.seconds",
     "plugins._checkpoints:Saver.thread": ".writer.thread",
+    "plugins.diloco:OUTER": "plugins.diloco._joining",
     "plugins.memory:Estimate": "plugins.memory._footprint",
     "plugins.memory._footprint:Estimate.kept": "released.loading:estimate_kept",
     "plugins.memory._footprint:Estimate.layers": "released.loading:estimate_layers",
