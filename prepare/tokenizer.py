@@ -1,22 +1,28 @@
 """A model's tokenizer.json, with its special tokens and its own chat template."""
 
+import functools
 import hashlib
 import json
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from loratrain import InputError
+from loratrain import InputError, printable
 from loratrain.prepare.encoding import read_json, read_text
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.model_config import text_settings
+from loratrain.prepare.storage import write_json
 
 
 class Tokenizer:
     def __init__(self, model: Repository, other: Repository | None = None) -> None:
         """The tokenizer's files come from `other` where that is given."""
         repository = other or model
+        self.repository = repository
+        self.base = model
         self.model_config = text_settings(read_json(model.require("config.json")))
         self.file = repository.require("tokenizer.json")
         self.settings = repository.json("tokenizer_config.json")
@@ -93,14 +99,42 @@ class Tokenizer:
         ids = {self.eos, *self.generation_stops}
         return {token for token, id in self.added.items() if id in ids}
 
+    @functools.cached_property
+    def sentencepiece_file(self) -> Path | None:
+        """tokenizer.model. We never read it, but llama.cpp's and Ollama's converters need it for Gemma and Phi-3."""
+        is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+        if is_byte_level and not self.repository.folder.is_dir():  # not worth asking the Hub
+            return None
+        try:
+            return self.repository.find("tokenizer.model") or self._sentencepiece_file_of_base()
+        except InputError as error:  # a model that is in the cache must train without the Hub
+            print(printable(f"notice: the export goes without tokenizer.model. {error}"), file=sys.stderr)
+            return None
+
+    def _sentencepiece_file_of_base(self) -> Path | None:
+        """Many adapters come with their base's tokenizer.json alone."""
+        if self.repository is self.base or not (file := self.base.find("tokenizer.model")):
+            return None
+        of_base = self.base.json("tokenizer.json").get("model", {})
+        return file if of_base.get("vocab") == read_json(self.file)["model"].get("vocab") else None
+
     def save(self, folder: Path, chat_templates: dict[str, str]) -> None:
-        """As transformers reads it."""
+        """As transformers reads it, and the converters of llama.cpp and Ollama."""
         unchanged = self._load()  # self.backend has lost its post-processor
         unchanged.add_special_tokens(self.new_tokens)
         unchanged.save(str(folder / "tokenizer.json"))
         settings = {
             key: value for key, value in self.settings.items() if key not in ("chat_template", "added_tokens_decoder")
         }
+        if self.sentencepiece_file:  # which knows nothing of added tokens, so its readers look for them beside it
+            shutil.copyfile(self.sentencepiece_file, folder / "tokenizer.model")
+            settings["added_tokens_decoder"] = _described_tokens(unchanged)
+            pieces = unchanged.get_vocab_size(with_added_tokens=False)
+            write_json(folder / "added_tokens.json", {token: id for token, id in self.added.items() if id >= pieces})
+        if list(chat_templates) == ["default"]:
+            settings["chat_template"] = chat_templates["default"]
+        elif chat_templates:
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in chat_templates.items()]
         (folder / "tokenizer_config.json").write_text(json.dumps(settings | self.special, indent=2) + "\n")
         for name, source in chat_templates.items():
             path = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
@@ -120,6 +154,13 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))
+
+
+def _described_tokens(backend: tokenizers.Tokenizer) -> dict[str, dict[str, Any]]:
+    """The added ones, as tokenizer_config.json lists them."""
+    fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+    tokens = sorted(backend.get_added_tokens_decoder().items())
+    return {str(id): {field: getattr(token, field) for field in fields} for id, token in tokens}
 
 
 def _chat_templates(repository: Repository, settings: dict[str, Any]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """Adapters to start from: a fresh one, or one from a PEFT folder."""
 
+import dataclasses
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +56,23 @@ def fresh_adapter(config: Config, modules: dict[str, nn.Module], tokens: list[in
             adapter.rank_pattern[last_parts(name, 2)] = rank
             adapter.alpha_pattern[last_parts(name, 2)] = flags.alpha * ratio  # for the same scale as the rest has
     return adapter
+
+
+def with_plain_alphas(adapter: Adapter) -> Adapter:
+    """The same scales as alpha / r, since some servers ignore use_rslora."""
+    if not adapter.rslora:
+        return adapter
+    usual = adapter.scale * adapter.r
+    alphas = {layer: adapter.scale_of(layer) * adapter.rank_of(layer) for layer in adapter.layers}
+    by_ending = defaultdict(set)
+    for layer, alpha in alphas.items():
+        by_ending[last_parts(layer, 2)].add(alpha)
+    pattern = {}
+    for layer, alpha in alphas.items():
+        if alpha != usual:
+            ending = last_parts(layer, 2)
+            pattern[ending if by_ending[ending] == {alpha} else layer] = alpha
+    return dataclasses.replace(adapter, rslora=False, alpha=usual, alpha_pattern=pattern)
 
 
 def expert_notices(config: Config, settings: Settings, modules: dict[str, nn.Module], adapter: Adapter) -> list[str]:

@@ -14,6 +14,7 @@ from loratrain import InputError, lora
 from loratrain.lora import Adapter
 from loratrain.model import Architecture
 from loratrain.prepare.hub import Repository
+from loratrain.pretrained.adapters import with_plain_alphas
 from loratrain.pretrained.layout import Layout
 from loratrain.pretrained.mapping import release
 from loratrain.pretrained.names import (
@@ -149,6 +150,7 @@ class Network:
         adapter = self.adapter
         if adapter is None or not adapter.r:
             return None
+        adapter = with_plain_alphas(adapter)
         modules = weighted_modules(self.model)
         target_modules, target_parameters = peft_targets(modules, adapter.layers, has_tower=self.shape.has_tower)
         linears = lora.linears(modules).values()

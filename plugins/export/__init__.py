@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from loratrain import __version__
 from loratrain.checkpoint.ownership import EXPORTS, format_folders
 from loratrain.plugins import Hooks, Plugin, Run
-from loratrain.plugins.export import _exports, _processor
+from loratrain.plugins.export import _exports, _processor, _servers
 from loratrain.plugins.export._card import describe as describe
 from loratrain.plugins.export._formats import FORMATS, Result, refuse_unknown
 from loratrain.plugins.export._formats import register_format as register_format
+from loratrain.prepare.encoding import read_json
 from loratrain.prepare.model_config import stored_format
 from loratrain.prepare.origin import RECORD
 from loratrain.prepare.storage import cache_root, write_json
@@ -45,6 +46,8 @@ class Export(Plugin):
 
     def on_plan(self, run: Run) -> None:
         _processor.find(run.origin)  # by the end of the run, the Hub may be out of reach
+        if run.rank == 0:
+            _ = run.origin.tokenizer.sentencepiece_file
 
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain.plugins import _loading
@@ -57,6 +60,9 @@ class Export(Plugin):
             with _exports.replacing(run.folder / "adapter", run.log) as folder:
                 for file in ("adapter_config.json", "adapter_model.safetensors"):
                     shutil.copy(checkpoint / file, folder)
+                if read_json(folder / "adapter_config.json")["use_rslora"]:  # in a checkpoint of version 0.1.0
+                    plain = _loading.assemble(run, Hooks(run), checkpoint).adapter_config(origin.base)
+                    (folder / "adapter_config.json").write_text(str(plain))
                 head = run.task.head(run)
                 if head and not head.classifies:
                     without_value_head(folder / "adapter_model.safetensors")
@@ -72,6 +78,8 @@ class Export(Plugin):
         for name in (*EXPORTS, *format_folders(run.folder)):
             if not is_of_same_step(_exports.record_in(run.folder / name), record):
                 _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
+        if "adapter" in wanted:
+            _servers.tell_of_obstacles(run.folder / "adapter", run.log)
         return run.folder / wanted[0]
 
     def folders(self, has_adapter: bool) -> list[str]:

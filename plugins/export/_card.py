@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 import yaml
 
-from loratrain.plugins.export import _exports, _processor
+from loratrain.plugins.export import _exports, _processor, _servers
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.model_config import has_tower, stored_format
@@ -92,6 +92,8 @@ def _model_card(folder: Path, origin: Origin, record: dict[str, Any]) -> str:
     if is_adapter and record["quant"]["type"] != "none":
         quant = record["quant"]["type"]
         parts.append(f"It was trained on a base in {quant}. `loratrain merge` merges it into that same base.")
+    if is_adapter and (obstacles := _servers.obstacles(folder)):
+        parts.append(" ".join([*obstacles, "For those, merge it with `loratrain merge`."]))
     for title in ("metrics", "fingerprints", "settings"):
         if record.get(title):
             parts.append(f"## {title.capitalize()}\n\n{_fenced_yaml(record[title])}")
