@@ -17,11 +17,14 @@ for program in ip sshd ssh sbatch slurmctld slurmd munged; do
         exit 2
     fi
 done
-if [ ! -e "$programs/conda/installed" ]; then
+from_conda=(
+    seaweedfs=4.18 rclone etcd kubernetes-server=1.34 kubernetes-client=1.34 actionlint
+    "llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*"
+)
+if [ "$(cat "$programs/conda/installed" 2>/dev/null)" != "${from_conda[*]}" ]; then
     command -v micromamba >/dev/null || { echo "error: install micromamba." >&2; exit 2; }
-    micromamba create --quiet --yes --prefix "$programs/conda" --channel conda-forge \
-        seaweedfs=4.18 rclone etcd kubernetes-server=1.34 kubernetes-client=1.34 actionlint
-    touch "$programs/conda/installed"
+    micromamba create --quiet --yes --prefix "$programs/conda" --channel conda-forge "${from_conda[@]}"
+    echo "${from_conda[*]}" >"$programs/conda/installed"
 fi
 from_pip airflow apache-airflow==3.3.2
 from_pip dvc dvc==3.67.1
