@@ -1,0 +1,85 @@
+"""The chat templates of a GGUF file: those of training, with the values that training gave them."""
+
+import json
+import re
+from typing import Any
+
+from loratrain import InputError
+from loratrain.prepare.chat import PINNED_DATE, ChatTemplate
+from loratrain.prepare.examples import Encoder
+from loratrain.prepare.layouts import Conversation
+from loratrain.prepare.messages import Message
+from loratrain.prepare.turn_ends import QUESTION
+
+# What `Encoder.ask` does without a template. llama-server would take ChatML.
+PLAIN = "{%- for turn in messages %}{{ '' if loop.first else '\\n\\n' }}{{ turn['content'] }}{% endfor %}"
+TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+# llama-server sets these itself, whether or not the request does.
+GIVEN_BY_THE_SERVER = ("bos_token", "eos_token", "enable_thinking", "date_string")
+
+
+def prompt_text(encoder: Encoder, messages: list[Message]) -> str:
+    """The text after which the model's answer begins. With no template, it lacks the tokenizer's opening."""
+    template, tools = encoder.template_for(Conversation(messages))
+    if template is None:
+        return "\n\n".join(turn["content"] for turn in messages)
+    return template.render(messages, tools, prompt=True)
+
+
+def chat_templates(encoder: Encoder) -> dict[str, str]:
+    """By name."""
+    templates = {name: _as_trained(template) for name, template in encoder.templates.items()}
+    return {"default": PLAIN} | templates
+
+
+def _as_trained(template: ChatTemplate) -> str:
+    source = TODAY.sub(lambda call: _literal(PINNED_DATE.strftime(call[2])), template.source)
+    return "".join(_settings(template)) + source
+
+
+def _settings(template: ChatTemplate) -> list[str]:
+    """Statements that print nothing. A request may still overrule the variables that the server leaves to it."""
+    values = template.special | template.options
+    for name in ("bos_token", "eos_token"):
+        if name in template.options or name not in values:
+            values.setdefault(name, "")  # else the server takes some token of its own choice
+        else:
+            del values[name]  # the file names it
+    if _server_would_start_thinking(template):
+        values["enable_thinking"] = False
+
+    statements = []
+    for name, value in values.items():
+        if name not in template.variables:
+            continue
+        statement = f"{{% set {name} = {_literal(value)} %}}"
+        if name == "tools":
+            statement = f"{{% if not tools %}}{statement}{{% endif %}}"
+        elif name not in GIVEN_BY_THE_SERVER:
+            statement = f"{{% if {name} is not defined %}}{statement}{{% endif %}}"
+        statements.append(statement)
+    if statements:
+        statements.append("{{ '' }}")  # after a statement, Jinja would drop a line break that opens the template
+    return statements
+
+
+def _server_would_start_thinking(template: ChatTemplate) -> bool:
+    """Qwen3.5 and Gemma 4 think only if asked to, and llama-server asks by default."""
+    if "enable_thinking" in template.options or "enable_thinking" not in template.variables:
+        return False
+    thinking = template.with_options({"enable_thinking": True})
+    try:
+        return thinking.render([QUESTION], prompt=True) != template.render([QUESTION], prompt=True)
+    except InputError:
+        return False
+
+
+def _literal(value: Any) -> str:
+    """As Jinja source."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    if isinstance(value, str):
+        return '"' + re.sub(r'["\\\n\r]', lambda found: json.dumps(found[0])[1:-1], value) + '"'
+    return "none" if value is None else json.dumps(value)
