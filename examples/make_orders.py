@@ -1,5 +1,6 @@
-"""Writes orders.jsonl, the shipped example: made-up café messages, each with its order as JSON."""
+"""Writes the shipped example, orders.jsonl and orders.csv: made-up café messages, each with its order as JSON."""
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -39,5 +40,9 @@ def row(rng: random.Random) -> dict[str, list[dict[str, str]]]:
 
 if __name__ == "__main__":
     rng = random.Random(0)
-    lines = [json.dumps(row(rng)) + "\n" for _ in range(400)]
-    Path(__file__).with_name("orders.jsonl").write_text("".join(lines))
+    rows = [row(rng) for _ in range(400)]
+    Path(__file__).with_name("orders.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in rows))
+    with Path(__file__).with_name("orders.csv").open("w", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["prompt", "response"])
+        table.writerows([turn["content"] for turn in chat["messages"][1:]] for chat in rows)
