@@ -90,6 +90,7 @@ SHOWN: dict[str, dict[str, str]] = {
         "output_dir": "A new or empty folder. Default: model/ in the run folder.",
         "export.dtype": "",
         "export.formats": "",
+        "export.gguf": "",
         **MODEL,
     },
     "diloco": TRAINING | {"output_dir": "Gets a run folder for each replica.", "backend": ""},

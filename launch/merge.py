@@ -1,4 +1,4 @@
-"""`loratrain merge`: an adapter and its base as one model that transformers loads."""
+"""`loratrain merge`: an adapter and its base as one model that transformers loads, and on request llama.cpp."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from loratrain.checkpoint.folder import naming_a_full_disk
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, _loading, export
-from loratrain.plugins.export import _exports
+from loratrain.plugins.export import _exports, _gguf
 from loratrain.plugins.export._formats import refuse_unknown
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.origin import Origin
@@ -21,46 +21,61 @@ from loratrain.pretrained.weights import Checksum
 
 @dataclass
 class MergeConfig(Config):
-    """Merge an adapter into its base: loratrain merge RUN | ADAPTER [--output-dir FOLDER] [--export.dtype fp32]."""
+    """Merge an adapter into its base: loratrain merge RUN | ADAPTER [--output-dir FOLDER] [--export.gguf q8_0]."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     config = trained.parse_command(argv, prog, MergeConfig)
     run = trained.start(config)
     origin = run.origin
-    target = _target(config, origin)
+    exporter = getattr(config, "export", export.Export())  # the run may have been made --without export
+    types = exporter.gguf_types
+    if types:
+        _gguf.check_tools(types, exporter.formats)
+    only_converts = bool(types) and origin.adapter is None  # a whole model has nothing to merge
+    target = _target(config, origin, only_converts)
+    parent = target.parent if trained.is_run(target.parent) and target.name == "model" else target
     network = _loading.assemble(run, Hooks(run), training=False)
     encoder = Encoder(origin.tokenizer, config.data)
     warn_of_an_edited_base(origin)
-    exporter = getattr(config, "export", export.Export())  # the run may have been made --without export
     refuse_unknown(exporter.formats)
+    gguf = _gguf.Gguf(types, origin, network.shape, encoder, network.classifies) if types else None
+    if gguf:
+        if _gguf.ADAPTER in types:
+            gguf.check_adapter(network)
+        gguf.tell_of_limits(run.log)
+
     head = origin.head.settings() if origin.head else None
     record = origin.record | {"head": head} if origin.head else origin.record
-    with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
-        exporter.write_model(folder, network, origin, encoder, head)
-        export.describe(folder, origin, encoder, record)
-    print(f"Merged model: {target}")
+    if not only_converts:
+        with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
+            exporter.write_model(folder, network, origin, encoder, head)
+            export.describe(folder, origin, encoder, record)
+        print(f"Merged model: {target}")
     if exporter.formats and origin.adapter:
-        parent = target.parent if trained.is_run(target.parent) and target.name == "model" else target
         adapter = origin.adapter.require("adapter_config.json").parent
         with naming_a_full_disk(parent):
             exporter.write_formats(parent, exporter.result(network, origin, encoder, head, adapter), record, run.log)
         print(f"Also: {', '.join(str(parent / name) for name in exporter.formats)}")
+    if gguf:
+        with naming_a_full_disk(parent):
+            gguf.write(parent, network, origin.training_record(), run.log)
+        print(_gguf.commands(types, parent / _gguf.FOLDER))
 
 
-def _target(config: Config, origin: Origin) -> Path:
+def _target(config: Config, origin: Origin, only_converts: bool = False) -> Path:
     """model/ beside a run's adapter/, or else --output-dir. Never a place that holds the user's own files."""
-    adapter = origin.adapter
-    if adapter is None:
+    source, name = (origin.base, "model") if only_converts else (origin.adapter, "adapter")
+    if source is None:
         raise InputError("There is no adapter to merge. Name a run folder or an adapter: loratrain merge runs/NAME.")
-    folder = user_path(config.output_dir) if config.output_dir else adapter.folder.absolute().parent
-    if trained.is_run(folder) and adapter.folder.resolve() == (folder / "adapter").resolve():
+    folder = user_path(config.output_dir) if config.output_dir else source.folder.absolute().parent
+    if trained.is_run(folder) and source.folder.resolve() == (folder / name).resolve():
         target = folder / "model"
         if target.exists() and not ownership.is_ours(target):
             raise InputError(f"{target} is there, and loratrain did not write it. Move it, or give --output-dir.")
         return target
     if not config.output_dir:
-        raise InputError(f"{adapter.name} is in no run folder, so the model needs a place. Give --output-dir.")
+        raise InputError(f"{source.name} is in no run folder, so the model needs a place. Give --output-dir.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"--output-dir {folder} is not empty. Choose another.")
     return folder

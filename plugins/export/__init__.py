@@ -1,4 +1,4 @@
-"""Writes the adapter, the merged model, or both, each with its tokenizer and a model card."""
+"""Writes the adapter, the merged model, or both, each with its tokenizer and a model card; and on request GGUF."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from loratrain import __version__
+from loratrain import RunError, __version__
 from loratrain.checkpoint.ownership import EXPORTS, format_folders
 from loratrain.plugins import Hooks, Plugin, Run
-from loratrain.plugins.export import _exports, _processor, _servers
+from loratrain.plugins.export import _exports, _gguf, _processor, _servers
 from loratrain.plugins.export._card import describe as describe
+from loratrain.plugins.export._exports import is_of_same_step
 from loratrain.plugins.export._formats import FORMATS, Result, refuse_unknown
 from loratrain.plugins.export._formats import register_format as register_format
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.model_config import stored_format
-from loratrain.prepare.origin import RECORD
-from loratrain.prepare.storage import cache_root, write_json
+from loratrain.prepare.storage import cache_root
 
 if TYPE_CHECKING:
     from loratrain.prepare.examples import Encoder
@@ -40,14 +40,38 @@ class Export(Plugin):
     """Of the model's weights. auto is what the base was stored in."""
     formats: tuple[str, ...] = ()
     """Further formats, which plugin files register. Each gets a folder of its name."""
+    gguf: tuple[str, ...] = ()
+    """Files for llama.cpp and Ollama, in gguf/: the merged model as f32, f16, bf16, q8_0, or with llama-quantize as
+    q4_k_m, q5_k_m, q6_k and so on; or the adapter alone, as adapter."""
+
+    @property
+    def gguf_types(self) -> list[str]:
+        return _gguf.types_in(self.gguf)
 
     def on_setup(self, run: Run) -> None:
         refuse_unknown(self.formats)
+        if self.gguf_types:
+            _gguf.check_tools(self.gguf_types, self.formats)
 
     def on_plan(self, run: Run) -> None:
         _processor.find(run.origin)  # by the end of the run, the Hub may be out of reach
         if run.rank == 0:
             _ = run.origin.tokenizer.sentencepiece_file
+        if run.rank == 0 and self.gguf_types:
+            self.check_gguf(run)
+
+    def check_gguf(self, run: Run) -> None:
+        from loratrain.pretrained.assembly import Assembly
+
+        files = self.gguf_files(run)
+        if _gguf.ADAPTER in self.gguf_types:  # the run's own network has given its warnings
+            files.check_adapter(Assembly(run.origin, run.task.head(run), training=True, warn=lambda _: None).build())
+        files.tell_of_limits(run.log)
+
+    def gguf_files(self, run: Run) -> _gguf.Gguf:
+        head = run.task.head(run)
+        classifies = bool(head and head.classifies)
+        return _gguf.Gguf(self.gguf_types, run.origin, run.architecture, run.dataset.encoder, classifies)
 
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain.plugins import _loading
@@ -67,7 +91,7 @@ class Export(Plugin):
                 if head and not head.classifies:
                     without_value_head(folder / "adapter_model.safetensors")
                 describe(folder, origin, encoder, record)
-        if "model" in wanted or self.formats:
+        if "model" in wanted or self.formats or self.gguf_types:
             network = _loading.assemble(run, Hooks(run), checkpoint)
             if "model" in wanted:
                 with _exports.replacing(run.folder / "model", run.log) as folder:
@@ -75,12 +99,25 @@ class Export(Plugin):
                     describe(folder, origin, encoder, record)
             result = self.result(network, origin, encoder, record.get("head"), checkpoint if has_adapter else None)
             self.write_formats(run.folder, result, record, run.log)
-        for name in (*EXPORTS, *format_folders(run.folder)):
-            if not is_of_same_step(_exports.record_in(run.folder / name), record):
-                _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
+        try:
+            if self.gguf_types:  # last, so that its failure costs no other export
+                self.gguf_files(run).write(run.folder, network, record, run.log)
+        except RunError as error:
+            raise RunError(
+                f"No GGUF was written: {error} {run.folder / wanted[0]} is complete, and the same command exports "
+                "again without training."
+            ) from error
+        finally:
+            for name in (*EXPORTS, *format_folders(run.folder)):
+                if not is_of_same_step(_exports.record_in(run.folder / name), record):
+                    _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
         if "adapter" in wanted:
             _servers.tell_of_obstacles(run.folder / "adapter", run.log)
         return run.folder / wanted[0]
+
+    def on_export(self, run: Run, path: Path) -> None:
+        if self.gguf_types and path.parent == run.folder and path.name in EXPORTS:  # and not another plugin's result
+            run.log(_gguf.commands(self.gguf_types, run.folder / _gguf.FOLDER))
 
     def folders(self, has_adapter: bool) -> list[str]:
         if not has_adapter:
@@ -120,8 +157,7 @@ class Export(Plugin):
         for name in self.formats:
             with _exports.replacing(parent / name, log) as folder:
                 FORMATS[name](folder, result)
-                kept = {key: record[key] for key in ("format_version", "fingerprints", "metrics") if key in record}
-                write_json(folder / RECORD, kept | {"format": name, "files": _exports.checksums(folder)})
+                _exports.write_format_record(folder, name, record)
 
     def shortfall(self, run: Run) -> str | None:
         """Of a run that has ended: why its folder does not have what these flags ask for."""
@@ -133,6 +169,8 @@ class Export(Plugin):
             settings = json.loads((run.folder / "model" / "config.json").read_bytes())
             if settings.get("dtype") != self.dtype_name(run.origin):
                 return f"{run.folder / 'model'} is not in {self.dtype}"
+        if self.gguf_types:
+            return _gguf.shortfall(self.gguf_types, run.folder / _gguf.FOLDER, cache_root(run.config.data))
         return None
 
 
@@ -169,11 +207,6 @@ def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:
     if exporter:
         return exporter.shortfall(run)
     return None if any((run.folder / name).exists() for name in EXPORTS) else "it has no adapter/ or model/"
-
-
-def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    steps = {record.get("metrics", {}).get("step") for record in (one, other)}
-    return len(steps) == 1 and one.get("fingerprints") == other.get("fingerprints")
 
 
 def without_value_head(file: Path) -> None:

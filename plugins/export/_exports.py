@@ -13,13 +13,13 @@ import safetensors
 
 from loratrain.checkpoint.ownership import unused
 from loratrain.prepare.origin import RECORD
-from loratrain.prepare.storage import remove, sha256, whole_folder
+from loratrain.prepare.storage import remove, sha256, whole_folder, write_json
 
 USUAL_NAMES = re.compile(  # of an export from before there was a list
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
     r"|tokenizer\.json|README\.md|chat_template\.jinja|additional_chat_templates/.*\.jinja"
 )
-EDITABLE = re.compile(r".*(config|template)\.json|.*\.jinja|.*\.py")  # people adapt these before they share a model
+EDITABLE = re.compile(r".*(config|template)\.json|.*\.jinja|.*\.py|Modelfile")  # people adapt these before they share
 
 
 def checksums(folder: Path) -> dict[str, dict[str, Any]]:
@@ -33,6 +33,25 @@ def record_in(folder: Path) -> dict[str, Any]:
         if all(entry.keys() >= {"bytes", "sha256"} for entry in record.get("files", {}).values()):
             return record
     return {}
+
+
+def write_format_record(folder: Path, name: str, record: dict[str, Any]) -> None:
+    """For an export beside adapter/ and model/. By its `format`, a run knows the folder for one of its own."""
+    kept = {key: record[key] for key in ("format_version", "fingerprints", "metrics") if key in record}
+    write_json(folder / RECORD, kept | {"format": name, "files": checksums(folder)})
+
+
+def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    steps = {record.get("metrics", {}).get("step") for record in (one, other)}
+    return len(steps) == 1 and one.get("fingerprints") == other.get("fingerprints")
+
+
+def carry_over(folder: Path, new: Path) -> None:
+    """Gives `new` those files of an export that it lacks, if they are as they were written."""
+    for name, entry in record_in(folder).get("files", {}).items():
+        if name in _names(folder) and not (new / name).exists() and sha256(folder / name) == entry["sha256"]:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            _link_or_copy(folder / name, new / name)
 
 
 def damage(folder: Path, cache: Path) -> str | None:

@@ -48,4 +48,6 @@ def refuse_unknown(names: tuple[str, ...]) -> None:
     for name in names:
         if name not in FORMATS:
             hint = suggestion(name, FORMATS) or " Name the file that registers it in --plugins."
+            if name == "gguf":
+                hint += " For the built-in one, give --export.gguf q8_0."
             raise InputError(f"--export.formats {name}: no such format.{hint}")
