@@ -75,6 +75,8 @@ class Output:
     """full is the adapter merged into its base."""
     test: bool = True
     """Score the stored model on the test split."""
+    gate: tuple[str, ...] = ()
+    """Conditions such as 'exact >= 0.8' or 'val_loss < 1'. A model that misses one is not tagged, and the run fails."""
 
 
 @dataclass
@@ -243,6 +245,8 @@ def _refuse_what_cannot_work(manifest: Manifest) -> None:
         what = "a store's own version: give the manifest's"
     elif "export.what" in manifest.given:
         what = "export.what: give output.what"
+    elif "export.gguf" in manifest.given:
+        what = "export.gguf: no store takes those files. Fetch the result, and give the flag to `loratrain merge`"
     elif "export" in manifest.without or "signals" in manifest.without:
         what = "--without export or signals"
     elif hasattr(manifest, "diloco"):
