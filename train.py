@@ -209,7 +209,7 @@ class Trainer:
 
     def score(self, rows: Rows, prefix: str) -> dict[str, float] | None:
         """The task's metrics on held-out rows. None if the run is pre-empted meanwhile."""
-        scored = _scoring.score(self.run, rows, is_cancelled=self.is_preempted)
+        scored = _scoring.score_held_out(self.run, rows, prefix, is_cancelled=self.is_preempted)
         if scored is None:
             return None
         return {"step": self.run.step} | {f"{prefix}_{name}": value for name, value in scored.metrics.items()}

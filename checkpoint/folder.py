@@ -17,6 +17,7 @@ from loratrain.checkpoint.format import Checkpoint, State, listed
 from loratrain.checkpoint.identity import FINGERPRINTS
 from loratrain.config import Config
 from loratrain.prepare.hub import Repository
+from loratrain.prepare.outputs import ANSWERS, ANSWERS_INDEX
 from loratrain.prepare.storage import NO_ROOM, write_json, write_text
 
 RESULTS = ("result.json", "adapter", "model")
@@ -57,6 +58,8 @@ class RunFolder:
         """What this run may write, move or remove."""
         has_profile = self.writes_profile or ownership.is_ours(self.path / "profile")
         usual = [name for name in RUN_FILES if name != "profile" or has_profile]
+        if (self.path / ANSWERS / ANSWERS_INDEX).is_file():
+            usual.append(ANSWERS)
         return usual + ownership.format_folders(self.path)
 
     def claim(self) -> None:

@@ -16,7 +16,7 @@ import yaml
 
 from loratrain import InputError
 from loratrain.prepare.origin import RECORD
-from loratrain.prepare.outputs import SETTINGS, first_bytes
+from loratrain.prepare.outputs import ANSWERS_INDEX, SETTINGS, first_bytes
 
 EXPORTS = ("adapter", "model")
 OPENINGS = {  # what is left to know a damaged file by
@@ -63,6 +63,8 @@ def is_ours(path: Path) -> bool:
     if not path.is_dir():
         return False
     if (path / RECORD).is_file() and path.name in (*EXPORTS, *format_folders(path.parent)):
+        return True
+    if (path / ANSWERS_INDEX).is_file():
         return True
     if path.name == "checkpoints" and _has_a_checkpoint(path):
         return True

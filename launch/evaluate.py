@@ -12,14 +12,19 @@ import torch
 from tqdm import tqdm
 
 from loratrain import InputError, RunError, user_path
+from loratrain.arguments import read_early
+from loratrain.checkpoint.ownership import is_report
 from loratrain.config import Config
 from loratrain.config_keys import differences, dotted
 from loratrain.launch import trained
 from loratrain.plugins import Run, _scoring
 from loratrain.plugins._loading import load
-from loratrain.prepare.dataset import Dataset, Rows, prepare
+from loratrain.plugins.report._page import Shown, page
+from loratrain.plugins.score import in_use
+from loratrain.plugins.score._evaluation import Evaluation
+from loratrain.prepare.dataset import TITLES, Dataset, Rows, prepare
 from loratrain.prepare.origin import Origin
-from loratrain.prepare.storage import as_json
+from loratrain.prepare.storage import as_json, write_text
 
 # A result brings its tokenizer and its template along, and the others change no row.
 BESIDE_THE_SPLIT = ("data.tokenizer", "data.chat_template", "data.cache_dir", "data.skip_bad_rows", "data.ignore_media")
@@ -30,7 +35,10 @@ class EvalConfig(Config):
     """Print the task's metrics as one JSON object: loratrain eval [RUN | ADAPTER | MODEL] --data.path FILE."""
 
     only: Literal["all", "val", "test"] = "all"
-    """Score only the rows that training, with the same data settings, held out for this."""
+    """Score only the rows that training, with the same data settings, held out for this.
+    With the score plugin, the default for a run's own data is its test rows, or else its validation rows."""
+    against_base: bool = False
+    """With the score plugin: score the base too, and say whether the difference is more than noise."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -73,11 +81,16 @@ def _file_names(settings: dict[str, Any]) -> set[str]:
 @torch.no_grad()
 def score(argv: Sequence[str], prog: str) -> Any:
     config = _read_settings(argv, prog)
-    is_a_run = config.model.adapter is not None and trained.is_run(user_path(config.model.adapter))
+    run_folder = _run_folder(config)
+    plugin = in_use(config)
     run = trained.start(config)
     run.dataset = prepare(config, run.origin)
+    if config.only != "all" and "only" not in config.given:
+        _choose_held_out(config, run.dataset)
     if config.only != "all":
-        check_split(config, run.origin, run.dataset, is_a_run)
+        check_split(config, run.origin, run.dataset, run_folder is not None)
+    if plugin:
+        run.dataset.report.append(_rows_in_words(config, run.origin))
     rows: Rows = run.dataset.train if config.only == "all" else getattr(run.dataset, config.only)
     if not rows:
         raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
@@ -85,6 +98,8 @@ def score(argv: Sequence[str], prog: str) -> Any:
         print("\n".join(line for line in run.dataset.report if not line.startswith("Using")), file=sys.stderr)
     _check_task(run)
     config.data.max_length = run.dataset.encoder.max_length
+    folder = run_folder if run_folder and not config.output_dir else run.folder
+    evaluation = Evaluation(run, plugin, config.only, rows, folder, config.against_base) if plugin else None
     load(run)
 
     hidden = None if run.rank == 0 else True  # None shows it only on a terminal
@@ -93,13 +108,79 @@ def score(argv: Sequence[str], prog: str) -> Any:
     assert scores, "nothing cancels it"
     if not math.isfinite(scores.metrics["loss"]):
         raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
-    return as_json(scores.metrics | {"rows": len(rows), "scored": scores.units})
+    output = scores.metrics | {"rows": len(rows), "scored": scores.units}
+    if evaluation:
+        output |= evaluation(scores.metrics)
+    if config.against_base and folder == run_folder and run.rank == 0:
+        _update_report(folder)
+    return as_json(output)
+
+
+def _run_folder(config: EvalConfig) -> Path | None:
+    """Until `Origin` has put its adapter or its model in its place."""
+    folder = user_path(config.model.adapter) if config.model.adapter else None
+    return folder if folder and trained.is_run(folder) else None
+
+
+def _choose_held_out(config: EvalConfig, dataset: Dataset) -> None:
+    if not dataset.test and not dataset.val:
+        raise InputError(
+            "This run held out no rows, and scores on trained rows would mislead. Give unseen rows with --data.path, "
+            "or score the trained ones anyway with --only all."
+        )
+    config.only = "test" if dataset.test else "val"
+
+
+def _rows_in_words(config: EvalConfig, origin: Origin) -> str:
+    if config.only != "all":
+        return f"These are the {TITLES[config.only]} rows (--only {config.only})."
+    trained_on = _file_names(dotted(origin.training_record().get("settings", {})))
+    if both := trained_on & _file_names(dotted(config.saved())):
+        return (
+            f"warning: these are all rows, and the model was trained on {min(both)}. Scores on trained rows say "
+            "nothing about new ones: name the run's folder with --only val or --only test."
+        )
+    return "These are all rows of --data.path."
+
+
+def _update_report(folder: Path) -> None:
+    path = folder / "report.html"
+    if is_report(path):
+        write_text(path, page([Shown.read(folder)]))
+        print(f"The rows that got worse are in {path}.", file=sys.stderr)
+
+
+def _with_the_runs_plugins(argv: Sequence[str]) -> list[str]:
+    """--plugins score adds to them, since the run's config.yaml has their settings too."""
+    words = list(argv)
+    if not words or not trained.is_run(Path(words[0])) or "score" not in _plugins_in(words[1:]):
+        return words
+    return [*words, "--plugins", *_plugins_in(["--config", str(Path(words[0], "config.yaml"))]), "score"]
+
+
+def _plugins_in(flags: list[str]) -> Sequence[str]:
+    return read_early(flags, EvalConfig, {"plugins": []})["plugins"]
+
+
+def _is_a_runs_own_data(config: EvalConfig) -> bool:
+    folder = _run_folder(config)
+    if folder is None:
+        return False
+    own = read_early(["--config", str(folder / "config.yaml")], EvalConfig, {"data.path": []})["data.path"]
+    return [user_path(path).absolute() for path in own] == [user_path(path).absolute() for path in config.data.path]
 
 
 def _read_settings(argv: Sequence[str], prog: str) -> EvalConfig:
+    argv = _with_the_runs_plugins(argv)
     config = trained.parse_command(argv, prog, EvalConfig)
     if "task" not in config.given:
-        config = trained.parse_command([*argv, "--task", _task_of(Origin(config))], prog, EvalConfig)
+        argv += ["--task", _task_of(Origin(config))]
+        config = trained.parse_command(argv, prog, EvalConfig)
+    if config.against_base and not in_use(config):
+        raise InputError("--against-base compares the scores of sampled answers. Add --plugins score.")
+    if in_use(config) and "only" not in config.given and _is_a_runs_own_data(config):
+        config = trained.parse_command([*argv, "--only", "val"], prog, EvalConfig)  # or test, once the rows are split
+        config.given.remove("only")
     if config.only == "all":  # nothing is held out, so that the training split is all of --data.path
         if not config.data.path:
             raise InputError("There is nothing to score. Give --data.path.")

@@ -11,6 +11,7 @@ from loratrain import RunError, data
 from loratrain.backends.ranks import from_rank, mean_over_ranks
 from loratrain.plugins import Hooks, Run
 from loratrain.plugins._checkpoints import Saver
+from loratrain.plugins.score import in_use, refuse_same_names
 from loratrain.prepare.dataset import Rows
 
 
@@ -50,6 +51,19 @@ def score(
             count_pass(run, batch, run.task.loss(run.model, batch), sums)
             after_pass(batch)
     return Scores(run.task.summarise(mean_over_ranks(sums, units)), units)
+
+
+def score_held_out(run: Run, rows: Rows, split: str, is_cancelled: Callable[[], bool]) -> Scores | None:
+    """In training: the task's metrics, and those of sampled answers where the score plugin is in use."""
+    scores = score(run, rows, is_cancelled)
+    plugin = in_use(run.config)
+    if scores is None or plugin is None:
+        return scores
+    of_answers = plugin.metrics_in_training(run, split, is_cancelled)
+    if of_answers is None:
+        return None
+    refuse_same_names(of_answers, scores.metrics)
+    return Scores(scores.metrics | of_answers, scores.units)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from loratrain.backends import BACKENDS, devices
 from loratrain.backends.base import Backend
 from loratrain.backends.ranks import same_on_all_ranks
 from loratrain.checkpoint.format import Checkpoint
-from loratrain.plugins import Hooks, Run, _checkpoints, _loading, _optimizer
+from loratrain.plugins import Hooks, Run, _checkpoints, _loading, _optimizer, score
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.origin import Origin
@@ -59,6 +59,8 @@ def assemble_model(run: Run, hook: Hooks) -> pretrained.Network:
     run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
     run.table_weights = network.table_weights()
     _checkpoints.record_identity(run, hook, network)
+    if scoring := score.in_use(run.config):
+        scoring.plan_training(run)
     return network
 
 

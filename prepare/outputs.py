@@ -16,8 +16,10 @@ IN_A_MODEL = re.compile(
     r"(.*config|tokenizer|special_tokens_map|added_tokens|vocab|trainer_state|.*\.index)\.json|(merges|vocab)\.txt"
     r"|README\.md|.*\.(safetensors|bin|model|jinja|py)"
 )
-# A folder with one of these is all an adapter, a checkpoint or an item in a store.
-MARKERS = ("adapter_config.json", "checkpoint.json", "loratrain.json", "loratrain-claim.json")
+ANSWERS = "answers"  # the score plugin's folder
+ANSWERS_INDEX = "loratrain-answers.json"
+# A folder with one of these is all an adapter, a checkpoint, an item in a store, or sampled answers.
+MARKERS = ("adapter_config.json", "checkpoint.json", "loratrain.json", "loratrain-claim.json", ANSWERS_INDEX)
 # A run's config.yaml has all of these keys, and one that a user wrote hardly does.
 SETTINGS = {"backend", "micro_tokens", "checkpoint_layers", "fresh", "without", "variables", "speed", "fsdp"}
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")

@@ -20,7 +20,7 @@ import yaml
 from loratrain import InputError, Preempted, RunError
 from loratrain.checkpoint.ownership import refuse_foreign
 from loratrain.launch import jobs
-from loratrain.launch.pipeline import cleanup
+from loratrain.launch.pipeline import cleanup, gate
 from loratrain.launch.pipeline import manifest as manifests
 from loratrain.launch.pipeline.bundle import Bundle, check_files
 from loratrain.launch.pipeline.machines import Machines, say
@@ -80,10 +80,12 @@ def validate(manifest: manifests.Manifest) -> str:
     """Fetches, tokenises and splits the data. Returns the recipe."""
     for notice in manifest.notices():
         say(f"notice: {notice}")
+    conditions = gate.conditions(manifest.output.gate, manifest.output.test)
     dataset = prepare(manifest)
     say("\n".join(dataset.report))
     if manifest.output.test and not dataset.test:
         raise InputError("No rows are held out for the test. Raise split.test, or set output.test to false.")
+    gate.check_plan(conditions, manifest, manifest.output.test, has_validation=bool(dataset.val))
     return manifest.recipe(dataset.fingerprint())
 
 
@@ -271,6 +273,9 @@ class Pipeline:
             "location": f"{self.store.place}/{version}",
         }
         say(f"The model is {self.facts['location']}.")
+        if version == self.manifest.stored_as:  # a rescued model is untested, and its tag says so
+            output = self.manifest.output
+            gate.enforce(gate.conditions(output.gate, output.test), self.facts["metrics"], self.manifest.name)
         if self.tagger:
             self._tag(self.tagger, version, result)
         return result

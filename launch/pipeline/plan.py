@@ -53,6 +53,8 @@ def _steps_after_training(manifest: Manifest) -> list[str]:
     steps = [f"store the {what} model in {manifest.shelf.plugin}"]
     if manifest.output.test:
         steps.append("test it")
+    if manifest.output.gate:
+        steps.append(f"require {' and '.join(manifest.output.gate)}")
     if manifest.is_tagged:
         steps.append(f"tag {manifest.name}")
     if manifest.tag.push:

@@ -105,7 +105,9 @@ class Worker:
             shutil.copy(self.folder / "settings.yaml", Path(scratch, "config.yaml"))
             shutil.copy(run.folder / "result.json", scratch)
             base = [f"model.name={run.config.model.name}"] if kind == "adapter" and self.job["base"] else []
-            metrics = evaluate.score([scratch, *base, "--only", "test"], "loratrain pipeline")
+            flags = [scratch, *base, "--only", "test", "--output-dir", str(run.folder)]  # which gets any answers
+            output = evaluate.score(flags, "loratrain pipeline")
+        metrics = {key: value for key, value in output.items() if isinstance(value, int | float)}
         print(f"The stored {name} on the test split: {json.dumps(metrics)}")
         return metrics
 

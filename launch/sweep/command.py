@@ -17,7 +17,9 @@ from loratrain.launch import jobs
 from loratrain.launch.sweep.ranking import summarise
 from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all
+from loratrain.plugins._direction import lower_is_better
 from loratrain.plugins._services import require
+from loratrain.plugins.score import in_use
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.outputs import IN_A_SWEEP, is_sweep
@@ -131,10 +133,23 @@ class Sweep:
             sections_vary = "task" in space.parameters or "plugins" in space.parameters  # another trial may know it
             if str(error).startswith("Unknown setting") and not sections_vary:
                 raise InputError(f"{self.options.file}: {error}") from None
+        self._find_score()
         for notice in space.notices:
             print(f"notice: {notice}")
         if not any(re.match(CHANGES_THE_DATA, key) for key in space.varied):
             self._prepare_data()
+
+    def _find_score(self) -> None:
+        """A score's bare name, such as exact, stands for the validation's."""
+        space = self.space
+        scoring = in_use(self.config)
+        name = re.sub(r"^(best_val|val|test)_", "", space.metric)
+        if not scoring or not scoring.has_metric(name):
+            return
+        if name == space.metric:
+            space.metric = f"val_{name}"
+        if space.sign > 0 and not lower_is_better(name):
+            print(f"warning: the lowest {space.metric} will rank first. For the highest, add `goal: maximize`.")
 
     def _prepare_data(self) -> None:
         dataset = prepare(self.config)

@@ -18,7 +18,7 @@ class EarlyStop(_ranked.Ranked):
     """A gain counts only if it beats the best so far by more than this."""
 
     def on_start(self, run: Run) -> None:
-        self.seen = run.state.setdefault(f"early stop by {self.metric}", {"best": None, "waited": 0})
+        self.seen = run.state.setdefault(f"early stop by {self.logged_as}", {"best": None, "waited": 0})
         if self.seen.get("lower_is_better", self.lower_is_better) != self.lower_is_better:
             run.log("notice: --early-stop.mode has changed, so its patience starts again.")
             self.seen.update(best=None, waited=0)
@@ -40,7 +40,7 @@ class EarlyStop(_ranked.Ranked):
         self.stop_if_tired(run)
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
-        if self.metric in metrics or not self.is_validated(run):
+        if self.logged_as in metrics or not self.is_validated(run):
             self.on_eval(run, metrics)
 
     def stop_if_tired(self, run: Run) -> None:
@@ -49,5 +49,5 @@ class EarlyStop(_ranked.Ranked):
             return
         self.seen["tired_in_a_run_of"] = run.total_steps
         if run.step < run.total_steps and not run.wants_stop:
-            run.log(f"{self.metric} has not improved in {self.seen['waited']} tries: stopping.")
+            run.log(f"{self.logged_as} has not improved in {self.seen['waited']} tries: stopping.")
             run.request_stop("early_stopped")

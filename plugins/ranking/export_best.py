@@ -24,8 +24,8 @@ class ExportBest(_ranked.Ranked):
             except Damaged as error:
                 run.log(f"warning: {error} Taking the next best.")
                 continue
-            run.log(f"{path.name} has the {'lowest' if self.lower_is_better else 'highest'} {self.metric}.")
+            run.log(f"{path.name} has the {'lowest' if self.lower_is_better else 'highest'} {self.logged_as}.")
             return path
         raise InputError(
-            f"No sound checkpoint has {self.metric}. Change --export-best.metric, or leave the plugin out."
+            f"No sound checkpoint has {self.logged_as}. Change --export-best.metric, or leave the plugin out."
         )

@@ -19,6 +19,8 @@ class KeepBest(_ranked.Ranked):
     def on_plan(self, run: Run) -> None:
         if self.k:
             super().on_plan(run)
+        else:
+            self.find_metric(run)
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
         self.save_if_among_best(run, metrics, self.k)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_high
 from typing import Any
@@ -16,6 +16,7 @@ from loratrain import InputError
 from loratrain.config import Config
 from loratrain.config_keys import dotted
 from loratrain.plugins._services import final_metrics
+from loratrain.plugins.report._answers import Change, changes_in
 from loratrain.plugins.report._chart import FRAME, MOST_POINTS, Chart, Line, Point, chart, number
 from loratrain.prepare.aliases import BoundedLoader
 from loratrain.redaction import hidden, safe_settings
@@ -37,6 +38,7 @@ class Shown:
     settings: dict[str, Any]  # by dotted key
     result: dict[str, Any]
     curves: dict[str, list[Point]]
+    changes: list[Change] = field(default_factory=list)  # in the answers that the score plugin saved
 
     @classmethod
     def read(cls, folder: Path, result: dict[str, Any] | None = None) -> "Shown":
@@ -46,10 +48,10 @@ class Shown:
         result = {"status": "unfinished", "step": last_step} | (result or _read_result(folder))
         if not all(isinstance(result.get(key, 0), int) for key in ("step", "total_steps")):
             raise InputError(f"{folder / 'result.json'} is damaged: its steps are no numbers. Move it away.")
-        return cls(hidden(folder.resolve().name), settings, result, curves)
+        return cls(hidden(folder.resolve().name), settings, result, curves, changes_in(folder, result))
 
-    def facts(self) -> dict[str, Any]:
-        """The table at the top of the page."""
+    def facts(self, is_alone: bool = True) -> dict[str, Any]:
+        """The table at the top of the page. Beside other runs, a row that is left out would be a blank cell."""
         result = self.result
         steps = f"{result['step']:,}"
         if "total_steps" in result:
@@ -60,7 +62,7 @@ class Shown:
             "model": self.settings.get("model.name") or "from scratch",
         }
 
-        if result.get("best") == result.get("last"):  # not the same figures twice
+        if is_alone and result.get("best") == result.get("last"):  # not the same figures twice
             result = result | {"best": {}}
         for name, value in final_metrics(result).items():
             facts[name] = number(value)
@@ -119,6 +121,7 @@ def page(runs: Sequence[Shown]) -> str:
             "colour": _colour(index),
             "data": run.result.get("data"),
             "samples": run.result.get("samples"),
+            "changes": run.changes,
         }
         for index, run in enumerate(runs)
     ]
@@ -141,7 +144,7 @@ def page(runs: Sequence[Shown]) -> str:
     text = environment.from_string(TEMPLATE).render(
         title=title,
         columns=columns,
-        facts=_side_by_side([run.facts() for run in runs]),
+        facts=_side_by_side([run.facts(is_alone=len(runs) == 1) for run in runs]),
         charts=_charts(runs, last_step),
         frame=FRAME,
         is_thinned=last_step > MOST_POINTS,

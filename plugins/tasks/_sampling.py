@@ -33,18 +33,25 @@ def decoding_batches(prompts: Sequence[Example], max_rows: int, max_tokens: int)
 
 
 def answers(
-    run: Run, prompts: Sequence[Example], draws: np.ndarray, temperature: float, at_a_time: int
+    run: Run,
+    prompts: Sequence[Example],
+    draws: np.ndarray,
+    temperature: float,
+    at_a_time: int,
+    prompt_tokens: int | None = None,
 ) -> Generator[data.Step, None, list[list[int]]]:
     """To this rank's prompts, with the token that ends each. `draws` [prompts, max tokens] are the random numbers.
 
     The ranks go pass by pass together until all have finished, since a sharded model needs them all.
+    `prompt_tokens` is the most that one pass reads; by default that goes by --micro-tokens.
     """
     stop_tokens = run.dataset.encoder.stop_tokens()
     max_tokens = draws.shape[1]
     sampled: list[list[int]] = [[] for _ in prompts]
 
-    def is_finished(answer: list[int]) -> bool:
-        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == max_tokens)
+    def is_finished(prompt: Example, answer: list[int]) -> bool:
+        has_no_position_left = len(prompt.tokens) + len(answer) > run.architecture.max_positions
+        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == max_tokens or has_no_position_left)
 
     def passes(batch: list[int]) -> Iterator[None]:
         """Each pass adds a token to the batch's unfinished answers."""
@@ -59,11 +66,11 @@ def answers(
                 sampled[batch[row]].append(token)
             yield
 
-    batches = decoding_batches(prompts, at_a_time, PASSES_OF_PROMPTS * run.micro_tokens)
+    batches = decoding_batches(prompts, at_a_time, prompt_tokens or PASSES_OF_PROMPTS * run.micro_tokens)
     own_passes = itertools.chain.from_iterable(map(passes, batches))
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
     while True:
-        is_busy = not all(map(is_finished, sampled))
+        is_busy = not all(map(is_finished, prompts, sampled))
         (any_rank_is_busy,) = max_over_ranks([int(is_busy)])
         if not any_rank_is_busy:
             return sampled

@@ -1,0 +1,74 @@
+"""Samples an answer to each question. All ranks call this together.
+
+Which prompts are decoded together depends on the prompts alone, and whole batches are dealt to the ranks. So neither
+the ranks nor --micro-tokens change a rounding error, which could tip a close choice of token.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from loratrain.backends.ranks import from_all_ranks
+from loratrain.plugins import Run
+from loratrain.plugins.score._questions import Question
+from loratrain.plugins.tasks import _sampling
+from loratrain.prepare.examples import Example
+
+PROMPT_TOKENS = 4096  # the most that one pass reads, unless a single prompt is longer
+
+
+class Sampler:
+    def __init__(self, questions: Sequence[Question], max_tokens: int, temperature: float, at_a_time: int) -> None:
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+        self.at_a_time = at_a_time
+        self.rows = [question.row for question in questions]
+        self.prompts = [
+            Example(np.array(question.prompt, np.int32), np.zeros(len(question.prompt), bool)) for question in questions
+        ]
+        # By length, since each row of a batch takes as much of the cache as its longest.
+        order = sorted(range(len(questions)), key=lambda number: len(questions[number].prompt))
+        batches = _sampling.decoding_batches([self.prompts[number] for number in order], at_a_time, PROMPT_TOKENS)
+        self.batches = [[order[place] for place in batch] for batch in batches]
+
+    def cache_bytes(self, run: Run) -> int:
+        """Of the largest batch."""
+        shape = run.architecture
+        itemsize = run.dtype.itemsize
+        state_bytes = sum(mixer.state_bytes(itemsize) for mixer in shape.mixers)
+        most = 0
+        for batch in self.batches:
+            length = min(len(self.prompts[batch[-1]].tokens) + self.max_tokens, shape.max_positions)
+            most = max(most, len(batch) * (length * shape.cached_values() * itemsize + state_bytes))
+        return most
+
+    def answers(self, run: Run, is_cancelled: Callable[[], bool]) -> list[list[int]] | None:
+        """Each with the token that ends it. `is_cancelled` is asked before each pass. None if it says so."""
+        by_number: dict[int, list[int]] = {}
+        hidden = None if run.rank == 0 else True  # None shows it only on a terminal
+        with tqdm(total=len(self.prompts), unit=" answers", delay=2, leave=False, disable=hidden) as bar:
+            for first in range(0, len(self.batches), run.world_size):
+                place = first + run.rank
+                batch = self.batches[place] if place < len(self.batches) else []
+                own = self._decode(run, batch, is_cancelled)
+                if own is None:
+                    return None
+                for of_one_rank in from_all_ranks(dict(zip(batch, own, strict=True))):
+                    by_number |= of_one_rank
+                    bar.update(len(of_one_rank))
+        return [by_number[number] for number in range(len(self.prompts))]
+
+    def _decode(self, run: Run, batch: list[int], is_cancelled: Callable[[], bool]) -> list[list[int]] | None:
+        draws = np.zeros((len(batch), self.max_tokens))
+        for place, number in enumerate(batch):  # a row's are the same at each step, so a difference is the model's
+            draws[place] = np.random.default_rng([run.config.seed, self.rows[number]]).random(self.max_tokens)
+        prompts = [self.prompts[number] for number in batch]
+        passes = _sampling.answers(run, prompts, draws, self.temperature, self.at_a_time, PROMPT_TOKENS)
+        while not is_cancelled():
+            try:
+                next(passes)
+            except StopIteration as finished:
+                answers: list[list[int]] = finished.value
+                return answers
+        return None
