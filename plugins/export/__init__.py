@@ -177,6 +177,7 @@ class Export(Plugin):
 def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     """How the result was made: the content of its loratrain.json."""
     from loratrain.checkpoint.format import read_state
+    from loratrain.plugins.export._modelfile_system import system_record
 
     record = {
         "format_version": 1,
@@ -191,7 +192,7 @@ def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     head = run.task.head(run)
     if head and head.classifies:
         record["head"] = head.settings()
-    return record | {"checksums": run.result.get("checksums", {})}
+    return record | system_record(run.dataset) | {"checksums": run.result.get("checksums", {})}
 
 
 def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:

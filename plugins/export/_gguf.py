@@ -139,7 +139,7 @@ class Gguf:
         with _exports.replacing(target, log) as folder:
             self._write_models(folder, network, log)
             if self.model_types:
-                self._write_modelfile(folder, log)
+                self._write_modelfile(folder, record.get("system"), log)
             if ADAPTER in self.types:
                 self._write_adapter(folder, network)
             if _exports.is_of_same_step(_exports.record_in(target), record):
@@ -167,11 +167,11 @@ class Gguf:
                 log(f"Writing {file_name(file_type)}.")
                 write(file_type)
 
-    def _write_modelfile(self, folder: Path, log: Log) -> None:
+    def _write_modelfile(self, folder: Path, trained_system: str | None, log: Log) -> None:
         from loratrain.plugins.export._modelfile import modelfile
 
         model_file = file_name(self.model_types[0])
-        text = modelfile(model_file, self.encoder, self.encoder.data.system, self.origin.settings, log)
+        text = modelfile(model_file, self.encoder, self.encoder.data.system or trained_system, self.origin.settings, log)
         (folder / MODELFILE).write_text(text, encoding="utf-8")
 
     def _write_adapter(self, folder: Path, network: Network) -> None:

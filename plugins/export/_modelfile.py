@@ -1,20 +1,18 @@
 """The Modelfile with which Ollama gives a GGUF file the prompts that it was trained on."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
-from loratrain.plugins.export._modelfile_template import (
-    Frame,
-    GoTemplate,
-    find_frame,
-    made_up_chat,
-    padded,
-)
+from loratrain import printable
+from loratrain.plugins.export._modelfile_gemma4 import renderer_lines
+from loratrain.plugins.export._modelfile_template import Frame, GoTemplate, find_frame, made_up_chat, padded
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.messages import Message
-from loratrain.pretrained.gguf.vocabulary import adds_bos, stop_ids
+from loratrain.pretrained.gguf.vocabulary import adds_bos, is_gemma4, stop_ids
 from loratrain.pretrained.gguf.vocabulary_template import prompt_text
+from loratrain.redaction import hidden
 
 Log = Callable[[str], None]
 OLLAMA_CONTEXT = 4096  # its smallest default; it cuts longer prompts without a word
@@ -24,20 +22,29 @@ UNFRAMED = Frame("", "", "\n\n", "\n\n", "\n\n", "")
 
 def modelfile(model_file: str, encoder: Encoder, system: str | None, config: dict[str, Any], log: Log) -> str:
     """`model_file` lies beside the Modelfile, and `config` is the model's config.json."""
-    template = _template(encoder, log)
-    is_inlined = system is not None and not _can_quote(system)
-    lines = [
-        f"FROM ./{model_file.removeprefix('./')}",
-        f'TEMPLATE """{template.source(system if is_inlined else None)}"""',
-    ]
-    if system and not is_inlined:
+
+    def notice(text: str) -> None:
+        log(printable(f"notice: {text}"))
+
+    if system and hidden(system) != system:
+        notice("the system prompt holds a secret, so the Modelfile leaves it out. Send it with each chat.")
+        system = None
+    elif system and not encoder.data.system:
+        log(printable(f"The Modelfile's system prompt is the text that every training row opens with: {system[:60]!r}"))
+
+    lines = [f"FROM ./{model_file}"]
+    if is_gemma4(config):
+        lines += _gemma4_lines(encoder, system, notice)
+    else:
+        lines += _template_lines(encoder, system, notice)
+    if system and _can_quote(system):
         lines.append(f'SYSTEM """{system}"""')
 
     for stop in _stop_texts(encoder):
         if _can_quote(stop):
             lines.append(f'PARAMETER stop """{stop}"""' if '"' in stop else f'PARAMETER stop "{stop}"')
         else:
-            log(f"notice: a Modelfile can't hold the stop token {stop!r}. It is left to the GGUF file, which has it.")
+            notice(f"a Modelfile can't hold the stop token {stop!r}. It is left to the GGUF file, which has it.")
     lines += [
         "# As in loratrain generate. Ollama's defaults draw at random, and punish an answer that repeats the question.",
         "PARAMETER temperature 0",
@@ -48,7 +55,7 @@ def modelfile(model_file: str, encoder: Encoder, system: str | None, config: dic
     return "\n".join(lines) + "\n"
 
 
-def _template(encoder: Encoder, log: Log) -> GoTemplate:
+def _template_lines(encoder: Encoder, system: str | None, notice: Log) -> list[str]:
     bos = encoder.tokenizer.special["bos_token"] if encoder.template and adds_bos(encoder) else ""
 
     def render(messages: list[Message]) -> str:
@@ -56,22 +63,38 @@ def _template(encoder: Encoder, log: Log) -> GoTemplate:
 
     template = GoTemplate(render, find_frame(render, has_system=False) or UNFRAMED)
     if cases := _inexact_cases(template):
-        log(f"notice: the Modelfile's template differs from the trained one for {', '.join(cases)}. Use llama-server.")
-    return template
+        notice(f"Ollama's prompt will differ from the trained one for {' and '.join(cases)}. Use llama-server there.")
+    if encoder.template and encoder.template.prints_calls:
+        notice("the Modelfile is for chats without tools. For tool calls, use llama-server.")
+    # A Go string can hold any text, so the template carries a system prompt that SYSTEM can't.
+    default_system = system if system and not _can_quote(system) else None
+    return [f'TEMPLATE """{template.source(default_system)}"""']
+
+
+def _gemma4_lines(encoder: Encoder, system: str | None, notice: Log) -> list[str]:
+    lines = renderer_lines(functools.partial(prompt_text, encoder))
+    if not lines:
+        notice("Ollama gives every Gemma 4 its built-in prompt, which is not the trained one. Use llama-server.")
+    elif "PARSER passthrough" in lines:
+        notice("the Modelfile is for chats without tools. For tool calls, use llama-server.")
+    if system and not _can_quote(system):
+        notice("a Modelfile can't hold this system prompt, so it is left out. Send it with each chat.")
+    return lines or []
 
 
 def _inexact_cases(template: GoTemplate) -> list[str]:
-    systems = (False, True) if template.with_system else (False,)
     if not template.is_exact(made_up_chat(1, has_system=False)):
         return ["every chat"]
-    cases = {
-        "a system prompt": [made_up_chat(1, has_system=True)],
-        "chats of several turns": [made_up_chat(count, system) for count in (2, 3, 4, 5) for system in systems],
-        "whitespace around a message": [
-            padded(made_up_chat(2, systems[-1]), role) for role in ("system", "user", "assistant")
-        ],
-    }
-    return [case for case, chats in cases.items() if not all(map(template.is_exact, chats))]
+    if not template.is_exact(made_up_chat(1, has_system=True)):
+        inexact, systems = ["a system prompt"], [False]
+    else:
+        inexact, systems = [], [False, True]
+    if not all(template.is_exact(made_up_chat(count, system)) for count in (2, 3, 4, 5) for system in systems):
+        return [*inexact, "chats of several turns"]
+    chat = made_up_chat(2, systems[-1])
+    if not all(template.is_exact(padded(chat, role)) for role in ("system", "user", "assistant")):
+        inexact.append("a message that begins or ends with whitespace")
+    return inexact
 
 
 def _stop_texts(encoder: Encoder) -> list[str]:

@@ -25,6 +25,8 @@ TRIM = """\
   {{- else }}{{ . }}
   {{- end }}
 {{- end }}"""
+# Never printed. Ollama learns the tags from it, and then keeps a reply's reasoning apart, and out of later prompts.
+THINKING = "{{- if false }}<think>{{ .Thinking }}</think>{{ end }}"
 
 
 @dataclass
@@ -78,6 +80,14 @@ class GoTemplate:
         except InputError:
             return False
 
+    def _drops_earlier_reasoning(self) -> bool:
+        question, reply, last = made_up_chat(2, has_system=False)
+        reasoned = reply | {"content": f"<think>\nSo.\n</think>\n\n{reply['content']}"}
+        try:
+            return self.render([question, reasoned, last]) == self.render([question, reply, last])
+        except InputError:
+            return False
+
     def prints(self, messages: list[Message]) -> str:
         """What Ollama makes of `source`."""
         turns = [
@@ -115,6 +125,7 @@ class GoTemplate:
             "    {{- end }}",
             '  {{- else if eq .Role "assistant" }}',
             *_indented(self._by_system(lambda frame: self._literal(frame.before_reply)), 2),
+            *_indented([THINKING] if self._drops_earlier_reasoning() else [], 2),
             f"    {self._text('assistant', '.Content')}",
             "  {{- end }}",
             "{{- end }}",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import normalizers
@@ -65,8 +65,14 @@ def adds_bos(encoder: Encoder) -> bool:
     tokenizer = encoder.tokenizer
     if encoder.template is None:
         return bool(tokenizer.opening)
+    if is_gemma4(tokenizer.model_config):
+        return False  # Ollama prints its prompt with BOS, and would add another
     bos = tokenizer.special.get("bos_token", "")
     return tokenizer.opening == [tokenizer.added.get(bos)] and prompt_text(encoder, PROBE[:1]).startswith(bos)
+
+
+def is_gemma4(config: dict[str, Any]) -> bool:
+    return str(config.get("model_type")).startswith("gemma4")
 
 
 def stop_ids(encoder: Encoder) -> list[int]:
@@ -192,6 +198,10 @@ class Vocabulary:
         found = []
         if any(step["type"] == "NFC" for step in steps(self.description["normalizer"])):
             found.append("does not compose accents as this tokenizer does. Send it text in the usual form, NFC.")
+        if self.kind.splits_by_case:
+            found.append(
+                "may split words with combining marks, as in Hindi and Thai, in another way than training did."
+            )
         if tokens := self._otherwise_spaced():
             found.append(f"treats whitespace beside {_listed(tokens)} in another way than training did.")
         if words := self._otherwise_merged():

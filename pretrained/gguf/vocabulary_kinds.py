@@ -37,6 +37,11 @@ class Kind:
     def is_byte_level(self) -> bool:
         return bool(self.patterns)
 
+    @property
+    def splits_by_case(self) -> bool:
+        """llama.cpp has only an approximation of these patterns, in which a combining mark ends a word."""
+        return any(UPPER in pattern for pattern in self.patterns)
+
 
 SENTENCEPIECE = Kind("default")
 BYTE_LEVEL = (
