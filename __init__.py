@@ -3,19 +3,35 @@
 import contextlib
 import dataclasses
 import difflib
+import importlib
 import math
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loratrain import compat, redaction
 
 __version__ = "0.1.0"
 
 compat.install()
+
+if TYPE_CHECKING:
+    from loratrain.launch.python.fitting import fit as fit
+    from loratrain.launch.python.loading import load as load
+else:
+    _LAZY = {"fit": "loratrain.launch.python.fitting", "load": "loratrain.launch.python.loading"}
+
+    def __getattr__(name: str) -> Any:
+        """`fit` and `load` are imported at their first use, so that importing the package stays quick."""
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
 
 
 class RunError(Exception):
@@ -87,6 +103,18 @@ def user_path(*parts: str | Path) -> Path:
 def limits(default: Any, low: float, below: float = math.inf) -> Any:
     """A setting whose numbers must lie in [low, below). Plugins may use it too."""
     return dataclasses.field(default=default, metadata={"limits": (low, below)})
+
+
+def allocator_defaults() -> dict[str, str]:
+    """Variables that torch reads once, when it first allocates. Those that the user has set are left out."""
+    defaults = {
+        "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large CPU tensors
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",  # each size of pass adds its own, at 0.2 MB each
+        "LRU_CACHE_CAPACITY": "128",  # torch's own cache of the same
+    }
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # no two passes are of one size, which would fragment a card's memory
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
 def cores() -> int:

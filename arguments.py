@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import dotenv
 
 from loratrain import InputError, suggestion
-from loratrain.command_line import FlagValues, key_of, negated, read_given
+from loratrain.command_line import Beside, FlagValues, as_in_yaml, key_of, negated, read_given
 from loratrain.config import Config
 from loratrain.config_keys import default_of, fields_of, flag, settings_of
 from loratrain.help import show_help
@@ -41,34 +41,38 @@ def parse(
     prog: str = "train.py",
     base: type[Extended] = Config,  # type: ignore[assignment]
     plugins: Sequence[str] = (),
+    beside: Beside | None = None,
 ) -> Extended:
     """The command line, the YAML file that it names and .env, checked. A command may extend Config, and add plugins."""
     # The task and the plugins bring flags of their own, so they are loaded first.
-    chosen = read_early(argv, base, EARLY)
+    chosen = read_early(argv, base, EARLY, beside)
     schema = _schema(base, chosen, plugins)
-    given = read_given(argv, schema)  # again, now that their switches are known
+    given = read_given(argv, schema, beside)  # again, now that their switches are known
     if _as_lists(given, EARLY) != chosen:  # in `--profile.shapes task=dpo`, the word had passed for a value
         chosen = _as_lists(given, EARLY)
         schema = _schema(base, chosen, plugins)
-        given = read_given(argv, schema)
+        given = read_given(argv, schema, beside)
 
     if isinstance(given.get("help"), FlagValues):
         named = [_section_name(name) for name in (*chosen["plugins"], *plugins)]
         show_help(schema, prog, _section_name(chosen["task"][0]), named)
     values = _read_values(given, schema)
-    as_typed = {key: typed for key, typed in given.items() if _is_saved_as_typed(key, typed)}
+    as_typed = {key: as_in_yaml(typed) for key, typed in given.items() if _is_saved_as_typed(key, typed)}
     _check(values, schema, as_typed)
 
     config: Extended = _build(schema, values)
     config.as_typed = as_typed
     config.given = set(given)
+    config.dropped = dict(beside.dropped) if beside else {}
     return config
 
 
-def read_early(argv: Sequence[str], base: type, defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
+def read_early(
+    argv: Sequence[str], base: type, defaults: dict[str, Any], beside: Beside | None = None
+) -> dict[str, Sequence[str]]:
     """Loads .env, and reads a few settings as lists of words, before the others are known."""
     _load_dotenv()
-    return _as_lists(read_given(argv, base), defaults)
+    return _as_lists(read_given(argv, base, beside), defaults)
 
 
 def _as_lists(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Sequence[str]]:
@@ -189,11 +193,15 @@ def _check(values: dict[str, Any], schema: type, as_typed: dict[str, Any]) -> No
             raise InputError(f"{flag(key)} is required: it has no default.")
         if key.startswith("data.") and key not in DATA_SOURCES and REDACTED in str(value):
             raise InputError(f"{flag(key)} was saved without a part of a URL that may be a secret. Give it again.")
-        if "limits" in spec.metadata and isinstance(value, int | float):
-            low, below = spec.metadata["limits"]
-            if not low <= value < below:
-                bounds = f"at least {low:g} and below {below}" if below < math.inf else f"at least {low:g}"
-                raise InputError(f"{flag(key)} must be {bounds}, not {as_typed.get(key, value)}.")
+        check_limits(flag(key), value, spec, as_typed.get(key, value))
+
+
+def check_limits(name: str, value: Any, spec: dataclasses.Field[Any], typed: Any) -> None:
+    if "limits" in spec.metadata and isinstance(value, int | float):
+        low, below = spec.metadata["limits"]
+        if not low <= value < below:
+            bounds = f"at least {low:g} and below {below}" if below < math.inf else f"at least {low:g}"
+            raise InputError(f"{name} must be {bounds}, not {typed}.")
 
 
 def _build(section: Any, values: dict[str, Any], prefix: str = "") -> Any:

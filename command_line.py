@@ -6,13 +6,15 @@ not say which settings were given, and the plugins must be known before their fl
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, user_path
 from loratrain.config_keys import flag, settings_of
-from loratrain.prepare.arguments import PAIRS, check_encoding, listed, merged_pairs
+from loratrain.prepare import objects
+from loratrain.prepare.arguments import PAIRS, Verbatim, check_encoding, listed, merged_pairs
 from loratrain.prepare.encoding import read_yaml
 from loratrain.redaction import VARIABLE, in_each_text, remember
 
@@ -27,8 +29,18 @@ class FlagValues(list[str]):
     """What followed a flag. It is read as tyro spells values, while YAML and words have more spellings."""
 
 
-def read_given(argv: Sequence[str], schema: type) -> dict[str, Any]:
+@dataclass
+class Beside:
+    """What a caller has to say beside the command line."""
+
+    keys: Mapping[str, Any] = field(default_factory=dict)  # from Python: as a YAML file gives them, and over all else
+    drops_objects: bool = False  # a run's config.yaml may name Python objects, which are gone with their process
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # is told their names, by setting
+
+
+def read_given(argv: Sequence[str], schema: type, beside: Beside | None = None) -> dict[str, Any]:
     """The last to set a key wins."""
+    beside = beside or Beside()
     kinds = {key: kind for key, kind, _ in settings_of(schema)}
     switches = {key: (key, "true") for key, kind in kinds.items() if kind is bool}
     switches |= {negated(key): (key, "false") for key in switches}
@@ -49,12 +61,42 @@ def read_given(argv: Sequence[str], schema: type) -> dict[str, Any]:
 
     given: dict[str, Any] = {}
     for path in typed.pop("config", []):
-        for key, value in read_settings(user_path(path)).items():
+        settings = read_settings(user_path(path))
+        if beside.drops_objects:
+            beside.dropped |= _drop_objects(settings)
+        for key, value in settings.items():
             _overrule(given, key, value)
     for key, value in typed.items():
         _overrule(given, key, _as_word_if_needed(key, value))
-    in_each_text(remember, given)
+    for key, value in beside.keys.items():
+        _overrule(given, key, value)
+    for key in (*typed, *beside.keys):  # something else has taken their place
+        beside.dropped.pop(key, None)
+    in_each_text(remember, as_in_yaml(given))
     return given
+
+
+def as_in_yaml(typed: Any) -> Any:
+    """With each string from Python spelt so that a file gives it back."""
+    return in_each_text(lambda text: text.escaped() if isinstance(text, Verbatim) else text, typed)
+
+
+def _drop_objects(settings: dict[str, Any]) -> dict[str, list[str]]:
+    """Removes each reference, and with a task's or a plugin's its section. Returns their names, by setting."""
+    dropped = {}
+    for key, value in list(settings.items()):
+        items = value if isinstance(value, list) else [value]
+        if names := [objects.name_in(item) for item in items if objects.is_reference(item)]:
+            dropped[key] = names
+            settings[key] = [item for item in items if not objects.is_reference(item)]
+            if not settings[key]:
+                del settings[key]
+    sections = [*dropped.get("task", ()), *dropped.get("plugins", ())]
+    for key in [*settings, *dropped]:
+        if key.partition(".")[0] in sections:
+            settings.pop(key, None)
+            dropped.pop(key, None)
+    return dropped
 
 
 def _overrule(given: dict[str, Any], key: str, value: Any) -> None:

@@ -331,6 +331,7 @@ class Config:
         # What the user typed, for the settings that read ${VAR}: only this form is ever saved.
         self.as_typed: dict[str, Any] = {}
         self.given: set[str] = set()  # the keys that the user set
+        self.dropped: dict[str, list[str]] = {}  # by key, the Python objects of a trained run that are gone
         if self.model.name is None:  # from scratch, all weights are trained
             self.lora.r = 0
 
@@ -409,7 +410,9 @@ def _data_title(config: Config) -> str:
 
 def _digest(config: Config) -> str:
     """Of the settings that make it another run."""
-    settings = flatten(config.objective, "task.")
+    task = next(key for key, section in vars(config).items() if section is config.objective)
+    own = {key: value for key, value in flatten(config).items() if key.startswith(f"{task}.")}
+    settings = {f"task{key.removeprefix(task)}": value for key, value in own.items()}
     for key, value in config.changed().items():
         section = key.partition(".")[0]
         if key not in NOT_IN_FOLDER_NAME and section not in NOT_IN_FOLDER_NAME:

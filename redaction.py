@@ -130,6 +130,19 @@ def remember(typed: str) -> str:
     return typed
 
 
+@contextlib.contextmanager
+def forgotten_afterwards() -> Iterator[None]:
+    """For a call from a program: what its settings read is not hidden in the messages of the next."""
+    variables = set(_variables)
+    url_parts = set(_url_parts)
+    try:
+        yield
+    finally:
+        _variables.intersection_update(variables)
+        for part in _url_parts.keys() - url_parts:
+            del _url_parts[part]
+
+
 def hidden(text: str) -> str:
     """For people to read: the settings' secrets are replaced, also where only a path's or a URL's end is shown."""
     stand_ins = dict(_url_parts)

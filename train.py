@@ -23,11 +23,7 @@ if not __package__:  # run as a file: this folder is the package, whatever its n
     sys.modules["loratrain"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["loratrain"])
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it once
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")  # each size of pass adds its own, at 0.2 MB each
-os.environ.setdefault("LRU_CACHE_CAPACITY", "128")  # torch's own cache of the same
-if "PYTORCH_ALLOC_CONF" not in os.environ:  # no two passes are of one size, which would fragment a card's memory
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+os.environ.update(sys.modules["loratrain"].allocator_defaults())  # before torch is imported
 
 import numpy as np
 import torch

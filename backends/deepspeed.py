@@ -6,8 +6,9 @@ The model has copies of its own, which under stage 3 are sliced too. deepspeed i
 import contextlib
 import math
 import os
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +68,15 @@ def _start_deepspeed(device: torch.device) -> Any:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
     return deepspeed
+
+
+def forget_groups(keep: Collection[Any]) -> None:
+    """DeepSpeed keeps its process group for ever, and a later run would use it after it has been destroyed."""
+    groups: Any = sys.modules.get("deepspeed.utils.groups")
+    if groups and groups._WORLD_GROUP not in keep:
+        groups._WORLD_GROUP = None
+    if groups and not keep:
+        sys.modules["deepspeed.comm.comm"].cdb = None  # type: ignore[attr-defined]
 
 
 class DeepSpeed(Backend):

@@ -27,14 +27,15 @@ class Ranks:
     log: Callable[[str], None]  # prints on rank 0
 
 
-def meet() -> dist.Store:
-    """The key-value store that torchrun's ranks share. Plain `python train.py` is a world of one."""
+def meet(store: dist.Store | None = None) -> dist.Store:
+    """The key-value store that torchrun's ranks share, or a part of `store`. `python train.py` is a world of one."""
     if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.setdefault("LOCAL_RANK", "0")  # a launcher that does not set these is taken to start one rank a node
     os.environ.setdefault("LOCAL_WORLD_SIZE", "1")
     rank, world_size = rank_and_world_size()
-    store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
+    if store is None:
+        store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
     return dist.PrefixStore(f"loratrain/{_name_this_attempt(store, rank, world_size)}", store)
 
 
@@ -72,7 +73,18 @@ def start_process_group(store: dist.Store, device: torch.device) -> None:
     # On CUDA, votes and metrics still go over gloo, so that they never wait for the card.
     library = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(library, store=store, rank=rank, world_size=world_size, timeout=PATIENCE)
-    atexit.register(time.sleep, 0.2)  # a gloo thread that frees its last tensor while Python exits aborts it
+    atexit.register(_let_gloo_finish)
+
+
+def end_process_group() -> None:
+    """For a program that goes on."""
+    dist.destroy_process_group()
+    atexit.unregister(_let_gloo_finish)
+    _let_gloo_finish()
+
+
+def _let_gloo_finish() -> None:
+    time.sleep(0.2)  # a gloo thread that frees its last tensor while Python exits aborts it
 
 
 def from_rank(rank: int, value: Any) -> Any:

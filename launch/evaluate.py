@@ -14,6 +14,7 @@ from tqdm import tqdm
 from loratrain import InputError, RunError, user_path
 from loratrain.arguments import read_early
 from loratrain.checkpoint.ownership import is_report
+from loratrain.command_line import Beside
 from loratrain.config import Config
 from loratrain.config_keys import differences, dotted
 from loratrain.launch import trained
@@ -106,7 +107,7 @@ def score(argv: Sequence[str], prog: str) -> Any:
     with tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=hidden) as bar:
         scores = _scoring.score(run, rows, after_pass=lambda batch: bar.update(len(batch.examples) * run.world_size))
     assert scores, "nothing cancels it"
-    if not math.isfinite(scores.metrics["loss"]):
+    if not math.isfinite(scores.metrics.get("loss", 0)):  # a task that has lost its rewards has none
         raise RunError("The loss is not finite. Try --precision fp32, and check the weights.")
     output = scores.metrics | {"rows": len(rows), "scored": scores.units}
     if evaluation:
@@ -159,7 +160,7 @@ def _with_the_runs_plugins(argv: Sequence[str]) -> list[str]:
 
 
 def _plugins_in(flags: list[str]) -> Sequence[str]:
-    return read_early(flags, EvalConfig, {"plugins": []})["plugins"]
+    return read_early(flags, EvalConfig, {"plugins": []}, Beside(drops_objects=True))["plugins"]
 
 
 def _is_a_runs_own_data(config: EvalConfig) -> bool:

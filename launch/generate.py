@@ -12,6 +12,7 @@ import torch
 from loratrain import InputError, limits, printable
 from loratrain.config import Config
 from loratrain.launch import trained
+from loratrain.plugins import Run
 from loratrain.plugins._loading import load
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.layouts import Columns, Conversation, asked
@@ -39,13 +40,17 @@ class GenerateConfig(Config):
 
 
 class Speaker:
-    def __init__(self, config: GenerateConfig) -> None:
+    def __init__(self, config: GenerateConfig, run: Run | None = None) -> None:
         self.config = config
-        self.run = trained.start(config)
+        self.run = run or trained.start(config)
         self.encoder = Encoder(self.run.origin.tokenizer, config.data)
 
     def encode(self, chat: Conversation | list[Message]) -> list[int]:
         return self.encoder.ask(chat) if isinstance(chat, Conversation) else self.encoder.prompt(chat)
+
+    def warn_of_idle_options(self) -> None:
+        for warning in self.encoder.idle_options():
+            print(printable(f"warning: {warning}"), file=sys.stderr)
 
     def report(self) -> None:
         """Says what the prompts so far have lost on their way to the model."""
@@ -53,17 +58,20 @@ class Speaker:
             print(printable(f"notice: {count:,} of the prompts {note}."), file=sys.stderr)
         self.encoder.notes.clear()
 
-    def tokens(self, conversations: Sequence[Conversation | list[Message]]) -> Iterator[tuple[int, int]]:
-        """Yields a conversation's number and its next token."""
+    def tokens(
+        self, conversations: Sequence[Conversation | list[Message]], config: GenerateConfig | None = None
+    ) -> Iterator[tuple[int, int]]:
+        """Yields a conversation's number and its next token. `config` says how to sample, for this once."""
+        config = config or self.config
         return generate(
             self.run.model,
             self.run.architecture,
             [self.encode(chat) for chat in conversations],
-            self.config.max_tokens,
+            config.max_tokens,
             self.encoder.stop_tokens(),
             self.run.device,
-            self.config.temperature,
-            self.config.top_p,
+            config.temperature,
+            config.top_p,
         )
 
     def say(self, turns: list[Message]) -> str:
@@ -115,16 +123,21 @@ class Speaker:
                 yield chat
         self.report()
 
-    def answer_all(self, conversations: Sequence[Conversation | list[Message]]) -> None:
+    def answers(
+        self, conversations: Sequence[Conversation | list[Message]], config: GenerateConfig | None = None
+    ) -> Iterator[str]:
+        """In order, and --batch-size at a time."""
         remaining = iter(conversations)
         while batch := list(itertools.islice(remaining, self.config.batch_size)):
             answers: list[list[int]] = [[] for _ in batch]
-            for row, token in self.tokens(batch):
+            for row, token in self.tokens(batch, config):
                 answers[row].append(token)
-            for chat, answer in zip(batch, answers, strict=True):
-                turns = chat.messages if isinstance(chat, Conversation) else chat
-                line = {"prompt": turns[-1]["content"], "answer": self.encoder.tokenizer.decode(answer)}
-                print(json.dumps(line, ensure_ascii=False), flush=True)
+            yield from map(self.encoder.tokenizer.decode, answers)
+
+    def answer_all(self, conversations: Sequence[Conversation | list[Message]]) -> None:
+        for chat, answer in zip(conversations, self.answers(conversations), strict=True):
+            turns = chat.messages if isinstance(chat, Conversation) else chat
+            print(json.dumps({"prompt": turns[-1]["content"], "answer": answer}, ensure_ascii=False), flush=True)
 
 
 def _show(text: str) -> None:
@@ -138,8 +151,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     speaker = Speaker(config)
     if speaker.run.origin.head:
         raise InputError("This is a classifier, which writes no text. Use loratrain predict.")
-    for warning in speaker.encoder.idle_options():
-        print(printable(f"warning: {warning}"), file=sys.stderr)
+    speaker.warn_of_idle_options()
     conversations = list(speaker.read_prompts(config.prompts)) if config.prompts else []
     load(speaker.run)
     torch.manual_seed(config.seed)

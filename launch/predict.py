@@ -24,7 +24,7 @@ from loratrain.prepare.examples import Dropped, Example
 from loratrain.prepare.layouts import MESSAGES, PROMPTS
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.storage import as_json, whole_file
-from loratrain.prepare.values import Row, as_text, plain_name, problem_with, to_row
+from loratrain.prepare.values import Raw, Row, as_text, plain_name, problem_with, to_row
 from loratrain.prepare.windows import Converter
 
 ROWS_AT_A_TIME = 256
@@ -47,6 +47,7 @@ class Predictor:
         self.run = run
         self.head = run.origin.head
         self.labels = self.head.labels
+        self.names = ["prediction", "confidence"] if len(self.labels) > 1 else ["prediction"]  # of the new columns
         self.encoder = encoder_for(run)
         data = run.config.data
         sources = Sources(data, "--data.path", data.split)
@@ -60,22 +61,24 @@ class Predictor:
             reader = converter.read(file)
             reader.keeps_blank_rows = True
             for place, raw in reader:
-                row: Row = {}
-                example = None
-                try:
-                    row = to_row(raw)
-                    if is_blank(row, self.run.config.data):
-                        raise Dropped("the text is empty")
-                    example = read(row, self.encoder, needs_label=False)
-                except Dropped as reason:
-                    self.encoder.notes[f"no prediction: {reason}"] += 1
-                except (InputError, UnicodeError) as error:
-                    if not self.run.config.data.skip_bad_rows:
-                        remedy = "To give such rows no prediction, add --data.skip-bad-rows."
-                        raise InputError(f"{file}, {place}: {problem_with(raw, error)} {remedy}") from None
-                    self.encoder.notes["no prediction: a bad row"] += 1
-                yield row, example
+                yield self.read_row(raw, f"{file}, {place}")
             self.remarks |= dict.fromkeys(f"{file.name} {remark}." for remark in reader.remarks)
+
+    def read_row(self, raw: Raw, place: str) -> tuple[Row, Example | None]:
+        row: Row = {}
+        try:
+            row = to_row(raw)
+            if is_blank(row, self.run.config.data):
+                raise Dropped("the text is empty")
+            return row, read(row, self.encoder, needs_label=False)
+        except Dropped as reason:
+            self.encoder.notes[f"no prediction: {reason}"] += 1
+        except (InputError, UnicodeError) as error:
+            if not self.run.config.data.skip_bad_rows:
+                remedy = "To give such rows no prediction, add --data.skip-bad-rows."
+                raise InputError(f"{place}: {problem_with(raw, error)} {remedy}") from None
+            self.encoder.notes["no prediction: a bad row"] += 1
+        return row, None
 
     def check(self) -> tuple[list[str], int]:
         """Reads every row, so that a bad one is found before the weights load. Returns the columns and the count."""
@@ -97,11 +100,16 @@ class Predictor:
         """Each row, with new columns of these names."""
         rows = iter(tqdm(self.rows(), total=count, unit=" rows", delay=2, leave=False, disable=None))
         while batch := list(itertools.islice(rows, ROWS_AT_A_TIME)):
-            examples = [example for _, example in batch if example]
-            outputs = iter(scores(self.run, examples) if examples else ())
-            for row, example in batch:
-                values = self._prediction(next(outputs)) if example else [None] * len(names)
-                yield row | dict(zip(names, values, strict=True))
+            predictions = self.predict([example for _, example in batch], names)
+            for (row, _), prediction in zip(batch, predictions, strict=True):
+                yield row | prediction
+
+    def predict(self, examples: list[Example | None], names: list[str]) -> list[Row]:
+        """For each, the new columns alone."""
+        present = [example for example in examples if example]
+        outputs = iter(scores(self.run, present) if present else ())
+        values = [self._prediction(next(outputs)) if example else [None] * len(names) for example in examples]
+        return [dict(zip(names, own, strict=True)) for own in values]
 
     def _prediction(self, output: torch.Tensor) -> list[Any]:
         """A regression's number, or a class with its probability."""
@@ -170,7 +178,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError(f"--output {target} is there, and holds no predictions. Choose another name, or remove it.")
 
     columns, count = predictor.check()
-    names = ["prediction", "confidence"] if len(predictor.labels) > 1 else ["prediction"]
+    names = predictor.names
     while any(name in columns for name in names):
         names = [f"new_{name}" for name in names]
     load(predictor.run)

@@ -85,6 +85,7 @@ class Run:
     passes_done: int = 0  # and pieces saved: the watchdog's sign of life
     base_checksum: Checksum | None = field(default=None, kw_only=True)  # on rank 0, of a base that has files
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after every on_end
+    owns_process: bool = field(default=True, kw_only=True)  # not under loratrain.fit: never exit, and leave nothing set
     end: Callable[[str], None] = field(init=False)  # writes result.json and calls on_end, for a plugin that must exit
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from loratrain import InputError, suggestion, user_path
 from loratrain.plugins import HOOKS, LATER_HOOKS, Plugin, Task
+from loratrain.prepare import objects
 from loratrain.prepare.functions import import_file
 
 FOLDER = Path(__file__).resolve().parent
@@ -24,7 +25,10 @@ def built_in(base: type) -> dict[str, Path]:
 
 
 def load(name: str, base: type) -> type:
-    """The one subclass of `base` in a file: a path, ./plugins/NAME.py, or else a built-in."""
+    """The one subclass of `base` in a file: a path, ./plugins/NAME.py, or else a built-in. Or an object's section."""
+    if objects.is_reference(name):
+        section: type = objects.find(name, "--task" if base is Task else "--plugins")
+        return section
     path = _find(name, base)
     kind = base.__name__.lower()
     if path in built_in(base).values():
@@ -42,7 +46,7 @@ def load(name: str, base: type) -> type:
             problem += " A model family or an export format needs its decorator instead."
         raise InputError(problem)
     found = classes[0]
-    _refuse_misspelt_hooks(found, path)
+    refuse_misspelt_hooks(found, path)
     return found if "__dataclass_fields__" in vars(found) else dataclasses.dataclass(found)
 
 
@@ -78,7 +82,7 @@ def _find(name: str, base: type) -> Path:
     )
 
 
-def _refuse_misspelt_hooks(plugin: type, path: Path) -> None:
+def refuse_misspelt_hooks(plugin: type, path: Path | str) -> None:
     run_together = {hook.replace("_", "") for hook in HOOKS if not hook.startswith("on_")}
     for method in dir(plugin):
         if method.lstrip("_") in LATER_HOOKS:  # a private helper that is older than the hook

@@ -53,8 +53,16 @@ class Compile(Plugin):
     def on_model(self, run: Run, model: torch.nn.Module) -> None:
         if run.result["chosen"]["compile"]:
             import torch._dynamo
+            import torch._functorch.config
 
             run.log("Compiling: the first passes take a minute or so longer. --compile.mode off skips it.")
+            dynamo = torch._dynamo.config
+            for config, name in (
+                (dynamo, "suppress_errors"),
+                (dynamo, "optimize_ddp"),
+                (torch._functorch.config, "cse"),
+            ):
+                run.cleanup.callback(setattr, config, name, getattr(config, name))
             torch._dynamo.config.suppress_errors = self.mode == "auto"
             torch._dynamo.config.optimize_ddp = False  # it would cut graphs that are already part of a block
             compile_blocks(model, self.backend)

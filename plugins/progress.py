@@ -1,5 +1,6 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -9,6 +10,13 @@ from typing import Any
 from tqdm import tqdm
 
 from loratrain.plugins import Plugin, Run
+
+REDRAWS = "LORATRAIN_REDRAWS"  # set for a rank whose output is passed on to where a line can be drawn again
+
+
+def can_redraw() -> bool:
+    is_a_notebook = hasattr(sys.stdout, "parent_header")  # as the stream of Jupyter's kernel has, and Colab's
+    return sys.stdout.isatty() or is_a_notebook or REDRAWS in os.environ
 
 
 @dataclass
@@ -24,11 +32,10 @@ class Progress(Plugin):
         self.first_step = run.step
         self.seconds = 0.0
         self.started = time.monotonic()
-        if sys.stdout.isatty():
+        if can_redraw():
             layout = "step {n}/{total} {bar} {desc}"
-            self.bar = tqdm(
-                total=run.total_steps, initial=run.step, file=sys.stdout, bar_format=layout, dynamic_ncols=True
-            )
+            width: dict[str, Any] = {"dynamic_ncols": True} if sys.stdout.isatty() else {"ncols": 80}
+            self.bar = tqdm(total=run.total_steps, initial=run.step, file=sys.stdout, bar_format=layout, **width)
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> None:
         self.seconds += metrics["tokens"] / metrics["tokens_per_s"]

@@ -29,6 +29,7 @@ class Signals(Plugin):
     """On a signal to any rank, all save the last whole step and end as preempted."""
 
     all_ranks = True
+    received = 0  # the first signal's number
 
     def on_setup(self, run: Run) -> None:
         self.training = False
@@ -41,7 +42,8 @@ class Signals(Plugin):
         run.cleanup.enter_context(told)
         earlier_descriptor = signal.set_wakeup_fd(told.fileno())
         run.cleanup.callback(signal.set_wakeup_fd, earlier_descriptor)
-        threading.Thread(target=listen, args=[heard, functools.partial(self._is_handled, run)], daemon=True).start()
+        is_handled = functools.partial(self._is_handled, run)
+        threading.Thread(target=listen, args=[heard, is_handled, run.owns_process], daemon=True).start()
         earlier_handler = signal.signal(WAKE_SIGNAL, lambda number, frame: None)
         run.cleanup.callback(signal.signal, WAKE_SIGNAL, earlier_handler)
         for number in signals_to_catch():
@@ -53,6 +55,9 @@ class Signals(Plugin):
         return run.wants_stop == "preempted" or signal.getsignal(number) is not self.handler
 
     def _stop(self, run: Run, received: signal.Signals) -> None:
+        if received == self.received == signal.SIGINT and not run.owns_process:  # where `listen` may not exit
+            raise KeyboardInterrupt("The run was stopped before it saved. The same call goes on from a checkpoint.")
+        self.received = self.received or received
         if run.wants_stop == "preempted":
             return
         run.request_stop("preempted")
@@ -79,13 +84,13 @@ def interruption_as_preemption() -> Iterator[None]:
         raise Preempted(str(interruption)) from None
 
 
-def listen(heard: socket.socket, is_handled: Callable[[int], bool] | None = None) -> None:
+def listen(heard: socket.socket, is_handled: Callable[[int], bool] | None = None, may_exit: bool = True) -> None:
     """A thread, since handlers don't run while a collective hangs. torchrun passes a second Ctrl-C on as SIGTERM."""
     interrupted = False
     with heard:
         while received := heard.recv(1):
             number = received[0]
-            if interrupted and number in (signal.SIGINT, signal.SIGTERM):
+            if may_exit and interrupted and number in (signal.SIGINT, signal.SIGTERM):
                 os._exit(130)
             if number == signal.SIGINT:
                 interrupted = True

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import sys
 import threading
@@ -16,10 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loratrain import limits
+from loratrain import RunError, limits
 from loratrain.plugins import Plugin, Run
 
 WAITING = re.compile(r"torch/distributed/|deepspeed/comm/|torch/autograd/graph|torch/cuda/|torch/_ops")
+ALARM = signal.SIGUSR2  # with which the thread has the main one raise, where it may not exit
 
 
 @dataclass
@@ -33,11 +35,17 @@ class Watchdog(Plugin):
 
     def __post_init__(self) -> None:
         self.done = threading.Event()
+        self.error: RunError | None = None
+        self.can_raise = False
 
     def on_setup(self, run: Run) -> None:
         self.launcher = os.getppid()
 
     def on_start(self, run: Run) -> None:
+        self.can_raise = not run.owns_process and threading.current_thread() is threading.main_thread()
+        if self.can_raise:
+            run.cleanup.callback(signal.signal, ALARM, signal.signal(ALARM, self.raise_if_stuck))
+        run.cleanup.callback(self.done.set)
         threading.Thread(target=self.watch, args=(run, threading.get_ident()), daemon=True).start()
 
     def build_export(self, run: Run, checkpoint: Path) -> None:
@@ -62,8 +70,11 @@ class Watchdog(Plugin):
             if idle >= limit / 2:
                 with contextlib.suppress(RuntimeError):  # the store went with its node
                     run.store.set(f"still/{run.rank}", json.dumps(self.whereabouts(main_thread) | {"passes": passes}))
-            if idle >= limit:
+            if idle >= limit and run.owns_process:
                 self.end(run, passes)
+            elif idle >= limit:
+                self.interrupt(run, passes, main_thread)
+                return
 
     def whereabouts(self, main_thread: int) -> dict[str, Any]:
         frame = traceback.extract_stack(sys._current_frames()[main_thread])[-1]
@@ -74,22 +85,35 @@ class Watchdog(Plugin):
     def end(self, run: Run, beats: int) -> None:
         """`beats` is `run.passes_done`, at which training stands."""
         threading.Timer(20, os._exit, [1]).start()  # whatever else hangs
-        stuck = "the first node does not answer"
-        first = True  # of this node's ranks to say so
-        with contextlib.suppress(RuntimeError):
-            stuck = "; ".join(_stuck_ranks(run, beats)[:8])
-            first = run.store.add(f"stuck on node {os.environ.get('GROUP_RANK')}", 1) == 1
-        if first:
-            print(
-                f"error: Training is stuck: nothing has moved for {self.minutes:g} minutes, and {stuck}. Run the same "
-                "command to go on from the last checkpoint. If it is only slow, raise --watchdog.minutes.",
-                file=sys.stderr,
-                flush=True,
-            )
+        self.say_who_is_stuck(run, beats)
         try:
             run.end("failed")
         finally:
             os._exit(1)
+
+    def interrupt(self, run: Run, passes: int, main_thread: int) -> None:
+        """It is said too, since a thread that hangs outside Python can't raise."""
+        self.error = RunError(self.say_who_is_stuck(run, passes))
+        if self.can_raise and not self.done.is_set():
+            signal.pthread_kill(main_thread, ALARM)
+
+    def raise_if_stuck(self, number: int, frame: object) -> None:
+        if self.error:
+            raise self.error
+
+    def say_who_is_stuck(self, run: Run, passes: int) -> str:
+        stuck = "the first node does not answer"
+        first = True  # of this node's ranks to say so
+        with contextlib.suppress(RuntimeError):
+            stuck = "; ".join(_stuck_ranks(run, passes)[:8])
+            first = run.store.add(f"stuck on node {os.environ.get('GROUP_RANK')}", 1) == 1
+        message = (
+            f"Training is stuck: nothing has moved for {self.minutes:g} minutes, and {stuck}. Run the same "
+            "command to go on from the last checkpoint. If it is only slow, raise --watchdog.minutes."
+        )
+        if first:
+            print(f"error: {message}", file=sys.stderr, flush=True)
+        return message
 
 
 def _stuck_ranks(run: Run, passes: int) -> list[str]:

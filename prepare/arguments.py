@@ -17,8 +17,17 @@ from loratrain import InputError
 from loratrain.redaction import VARIABLE as VARIABLE
 
 PAIRS = "data.chat_options"  # its values are KEY=VALUE words themselves
+ESCAPED_DOLLAR = "${LORATRAIN_DOLLAR:-$}"  # a variable that nobody sets, so it expands to its default
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class Verbatim(str):
+    """A string from Python, which is a value and no spelling of one: a ${VAR}, a [list] or None in it is just text."""
+
+    def escaped(self) -> str:
+        """As a YAML file has to spell it."""
+        return VARIABLE.sub(lambda found: ESCAPED_DOLLAR + found[0][1:], str(self))
 
 
 def parse_value(name: str, texts: Sequence[str], kind: Any, typed: str) -> Any:
@@ -32,6 +41,8 @@ def parse_value(name: str, texts: Sequence[str], kind: Any, typed: str) -> Any:
 
 def convert(key: str, typed: Any, kind: Any) -> Any:
     """A YAML value or a word's text, as its setting's type."""
+    if isinstance(typed, Verbatim) and str in _options(kind):
+        return expand(key, typed)
     if _is_none(key, typed, kind):
         return None
     if not is_list(kind) or isinstance(typed, dict):
@@ -71,7 +82,7 @@ def expand(key: str, text: str) -> str:
         value = os.environb.get(name.encode(), b"").decode(errors="surrogateescape")  # as UTF-8, whatever the locale
         return value or default or ""
 
-    expanded = VARIABLE.sub(replace, text)
+    expanded = str(text) if isinstance(text, Verbatim) else VARIABLE.sub(replace, text)
     check_encoding(key, expanded)
     return expanded
 
@@ -89,7 +100,7 @@ def check_encoding(what: str, text: str) -> None:
 
 def listed(text: str) -> list[str]:
     """One item, or several as in lora.targets=[q_proj,v_proj]."""
-    if text.startswith("[") and text.endswith("]"):
+    if text.startswith("[") and text.endswith("]") and not isinstance(text, Verbatim):
         return re.findall(r"[^,\s'\"]+", text[1:-1])
     return [text]
 

@@ -28,7 +28,10 @@ def read(file: IO[bytes], part: tuple[int, int], name: object) -> Iterator[Entry
         schema, batches = _open_arrow_file(file)
     else:
         schema, batches = _open_arrow_stream(file, name)
+    yield from entries(schema, batches, name, rows_before)
 
+
+def entries(schema: pa.Schema, batches: Iterator[pa.RecordBatch], name: object, rows_before: int) -> Iterator[Entry]:
     twice = [column for column, count in Counter(schema.names).items() if count > 1]
     if twice:
         raise InputError(f"{name}: two columns are named {twice[0]}. Rename one.")

@@ -1,7 +1,6 @@
 """Tokenises a set of files once, into a cache folder that is named after all that shapes the tokens."""
 
 import dataclasses
-import inspect
 import json
 import sys
 import time
@@ -15,7 +14,7 @@ import tokenizers
 from tqdm import tqdm
 
 from loratrain import InputError
-from loratrain.prepare import storage
+from loratrain.prepare import objects, storage
 from loratrain.prepare.examples import Example
 from loratrain.prepare.shards import Arrays, Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
@@ -94,12 +93,12 @@ def _open_or_make(folder: Path, fill: Callable[[Path], None], try_open: Callable
 
 def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
     # The code counts too: in a trainer made to be edited, an edit must not meet stale tokens.
-    code = sorted(Path(__file__).parent.glob("*.py"))
-    code += [Path(inspect.getfile(kind)) for kind in type(converter.task).__mro__ if kind is not object]
-    code += [function.path for function in (converter.reader, converter.keep, converter.stratum) if function]
+    code = [storage.sha256(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    code += _task_code(converter.task)
+    code += [function.cache_key() for function in (converter.reader, converter.keep, converter.stratum) if function]
     encoder = converter.encoder
     return storage.key(
-        (FORMAT_VERSION, tokenizers.__version__, [storage.sha256(file) for file in code]),
+        (FORMAT_VERSION, tokenizers.__version__, code),
         (checksums, [file.name if converter.reader else file.suffixes for file in files]),
         (encoder.tokenizer.fingerprint(), [template.source for template in encoder.templates.values()]),
         (encoder.max_length, converter.task, converter.stratify),
@@ -107,6 +106,14 @@ def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
         sorted(converter.held_out),
         {name: value for name, value in vars(converter.data).items() if name not in NOT_IN_THE_KEY},
     )
+
+
+def _task_code(task: object) -> list[str]:
+    """Its classes' files. A task that was given as an object may have none, and holds values besides its flags."""
+    files = [objects.file_of(kind) for kind in type(task).__mro__ if kind is not object]
+    keys = [storage.sha256(file) for file in files if file.is_file()]
+    is_from_its_file = type(task).__module__.startswith(("loratrain.", "loratrain_task_"))
+    return keys if is_from_its_file else [*keys, objects.cache_key(task)]
 
 
 def open_prepared(folder: Path) -> Prepared | None:

@@ -1,4 +1,4 @@
-"""From what the user names (a path, a URL, a Hub data set, an id) to files."""
+"""From what the user names (a path, a URL, a Hub data set, an id, rows from Python) to files."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from loratrain import InputError, suggestion, user_path
 from loratrain.config import Data
-from loratrain.prepare import hub_data, storage
+from loratrain.prepare import hub_data, in_memory, storage
 from loratrain.prepare.encoding import read_yaml
 from loratrain.prepare.local_files import LocalFiles
 from loratrain.prepare.readers import SUFFIXES, File, suffix
@@ -48,6 +48,8 @@ class Sources:
         return list(files.values())
 
     def _find(self, name: str) -> Sequence[File]:
+        if in_memory.NAME.fullmatch(name):
+            return [in_memory.stored_file(name, self.flag, self.root)]
         if URL.match(name):
             remote = self._remote(name)
             return [remote if self.stream else self._download(remote)]

@@ -21,8 +21,6 @@ ADD_QUOTE = 'add --data.quote "\'"'
 SAMPLE_RECORDS = 200
 MAX_TITLE_RECORDS = 30
 
-csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-
 
 @dataclass
 class Form:
@@ -51,6 +49,7 @@ def find_form(
     """Tries each delimiter on the file's opening, and takes the one that makes the best table."""
     if len(quote) != 1 or quote.isspace() or quote.isalnum() or quote in DELIMITERS:
         raise InputError("""--data.quote takes one character, as in --data.quote "'", and no letter or delimiter.""")
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
     def form_with(delimiter: str, quoting: int) -> Form:
         options = {"delimiter": delimiter, "quotechar": quote, "quoting": quoting}

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError
+from loratrain import InputError, RunError
 from loratrain.fused.frozen import FrozenWeight, frozen
 from loratrain.layers import Sublayer
 from loratrain.lora import Stack
@@ -58,16 +58,23 @@ class Checksum:
     def __init__(self, repository: Repository, cache: Path) -> None:
         self.is_local = repository.folder.is_dir()
         self.cache = cache
+        self.is_cancelled = False
         files = weight_files(repository)
         pool = ThreadPool(min(4, len(files)))  # unlike an executor's, its threads don't hold up an exit
         self.digests = pool.map_async(self.of_file, files, chunksize=1)
         pool.close()
 
     def of_file(self, path: Path) -> str:
+        if self.is_cancelled:
+            raise RunError("The run has ended.")
         name = path.resolve().name
         if not self.is_local and re.fullmatch("[0-9a-f]{64}", name):  # the Hub's cache names a large file so
             return name
         return sha256(path, self.cache)
+
+    def cancel(self) -> None:
+        """No further file is begun."""
+        self.is_cancelled = True
 
     def get(self, seconds: float | None = None) -> str | None:
         """None if it takes longer than `seconds`."""

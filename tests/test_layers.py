@@ -57,7 +57,10 @@ def imported_by(source):
 
 @functools.cache
 def graph():
-    return {name: imported_by(path.read_bytes()) for name, path in MODULES.items()}
+    imports = {name: imported_by(path.read_bytes()) for name, path in MODULES.items()}
+    # The one exception: the package names `fit` and `load` for type checkers, and imports them at their first use.
+    imports["loratrain"] -= {"loratrain.launch.python.fitting", "loratrain.launch.python.loading"}
+    return imports
 
 
 def height(module):

@@ -65,7 +65,8 @@ def tightest_rank(run: Run) -> tuple[int, int]:
         in_use = torch.cuda.memory_reserved()
         free = torch.cuda.mem_get_info()[0]
     else:
-        keep_freed_memory()
+        if run.owns_process:  # glibc has no way back
+            keep_freed_memory()
         in_use = resident_bytes()
         free = free_host_bytes() // ranks_on_this_node()
     most_in_use, minus_least_free = max_over_ranks([in_use, -free])

@@ -1,7 +1,6 @@
 """The base of the notifications: which events there are, what a message says, and how one is posted."""
 
 import contextlib
-import inspect
 import json
 import os
 import re
@@ -12,12 +11,12 @@ import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from loratrain import InputError, RunError, __version__, limits, printable
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import cause, final_metrics, redacted, secret, warn
+from loratrain.prepare.objects import file_of
 from loratrain.prepare.retries import retry_after
 from loratrain.prepare.storage import as_json
 from loratrain.redaction import in_each_text
@@ -74,7 +73,7 @@ class Notifier(Plugin):
         raise NotImplementedError
 
     def __post_init__(self) -> None:
-        self.plugin = Path(inspect.getfile(type(self))).stem
+        self.plugin = file_of(type(self)).stem
         self.sending: list[threading.Thread] = []
         self.planned = False
 

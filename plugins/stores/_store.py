@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import inspect
 import re
 import shutil
 import sys
@@ -22,6 +21,7 @@ from loratrain.plugins.ranking._ranked import chosen_for_export
 from loratrain.plugins.report._page import Shown, page
 from loratrain.plugins.stores import _uploads
 from loratrain.plugins.stores._shelf import Shelf
+from loratrain.prepare.objects import file_of
 from loratrain.prepare.retries import asked_pause
 from loratrain.prepare.storage import key, sha256, write_json
 from loratrain.redaction import hidden
@@ -45,7 +45,7 @@ class Store(Plugin, Shelf):
     """Store the final model, and not only checkpoints."""
 
     def __post_init__(self) -> None:
-        self.plugin = Path(inspect.getfile(type(self))).stem
+        self.plugin = file_of(type(self)).stem
         self.uploads: _uploads.Uploads | None = None
         self.place = ""  # for messages; empty until it is connected
         self.id = ""  # the first digits of the run's

@@ -108,7 +108,8 @@ class OnPolicy(Task):
         from loratrain.plugins.tasks._rewards import load_reward
 
         flag = f"--{Path(run.config.task).stem}.reward"
-        if not self.reward:
+        was_an_object = f"{Path(run.config.task).stem}.reward" in run.config.dropped  # eval then does without it
+        if not self.reward and not was_an_object:
             raise InputError(f"There is no reward. Give {flag} FILE.py, with a function reward(completion).")
         if run.config.lora.dropout and run.trains:
             run.log("notice: --lora.dropout has no effect: the policy that is trained must be the one that sampled.")
@@ -201,7 +202,7 @@ class OnPolicy(Task):
         answers, rewards = _sampling.reward_and_gather(run.dataset.encoder, prompts[own], own_answers, reward_sum)
         reward_parts = reward_sum.metrics()
         is_unjudged = np.isnan(rewards)
-        if is_unjudged.any() and run.rank == 0:
+        if is_unjudged.any() and self.rewards and run.rank == 0:
             self.warn_of_unjudged(prompts[is_unjudged.argmax()])
 
         stop_tokens = run.dataset.encoder.stop_tokens()
@@ -260,6 +261,8 @@ class OnPolicy(Task):
             share_with_value = means.get(COUNT + name, 1)
             if share_with_value and not name.startswith(COUNT):
                 metrics[name] = mean / share_with_value
+        if not self.reward:
+            return {name: metrics[name] for name in ("length", "ended")}
         reward = metrics.get("reward", 0.0)
         return metrics | {"loss": -reward, "reward": reward}
 

@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,8 +20,9 @@ from loratrain.plugins.tasks._answers import Answer, as_reward
 from loratrain.plugins.tasks._reward_arguments import TrlArguments, for_one_answer
 from loratrain.plugins.tasks._trainer_state import TrainerState
 from loratrain.prepare.functions import UserFunction
+from loratrain.prepare.objects import REFERENCE
 
-STARTING_THE_LOOP = threading.Lock()  # functools.cache would let two threads each start one
+STARTING_THE_LOOP = threading.Lock()  # or two threads might each start it
 
 
 class RewardFunction:
@@ -114,7 +116,7 @@ class RewardFunction:
         if not any(map(inspect.isawaitable, values)):
             return values
         with STARTING_THE_LOOP:
-            loop = event_loop()
+            loop = running_loop(self.run)
         return asyncio.run_coroutine_threadsafe(self.all_awaited(values), loop).result()
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +148,7 @@ class RewardFunction:
 
 def label_of(choice: str, function: Any) -> str:
     """Its name in the metrics: the NAME of FILE.py:NAME, or else the function's own."""
-    named = re.search(r"\.py:(\w+)$", choice)
+    named = re.search(r"\.py:(\w+)$", choice) or REFERENCE.fullmatch(choice)
     if named:
         return named[1]
     return re.sub(r"\W", "", getattr(function, "__name__", "reward"))
@@ -159,7 +161,22 @@ def is_required(parameter: inspect.Parameter) -> bool:
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, since a function's clients stay bound to it. In a thread: a notebook has its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    """One for all runs, since a function's clients stay bound to it."""
+    return asyncio.new_event_loop()
+
+
+def running_loop(run: Run) -> asyncio.AbstractEventLoop:
+    """In a thread, since a notebook has a loop of its own. The thread and the loop's workers end with the run."""
+    loop = event_loop()
+    if not loop.is_running():
+        workers = ThreadPoolExecutor()
+        loop.set_default_executor(workers)
+        has_started = threading.Event()
+        loop.call_soon_threadsafe(has_started.set)
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        has_started.wait()
+        run.cleanup.callback(workers.shutdown, cancel_futures=True)
+        run.cleanup.callback(thread.join)
+        run.cleanup.callback(loop.call_soon_threadsafe, loop.stop)
     return loop

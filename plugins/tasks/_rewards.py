@@ -37,7 +37,7 @@ class RewardSum:
 
     def __call__(self, answers: list[Answer]) -> list[float]:
         """NaN for an answer that none of them judges."""
-        self.parts = np.array(self.call_each(answers), float)
+        self.parts = np.array(self.call_each(answers), float).reshape(len(self.rewards), len(answers))
         for reward in self.rewards:
             for name, values in getattr(reward, "logged", {}).items():
                 self.logged[name] += values

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import os
 import resource
@@ -19,6 +18,7 @@ from loratrain import limits
 from loratrain.config_keys import dotted
 from loratrain.plugins import Plugin, Run
 from loratrain.plugins._services import final_metrics, redacted, require, run_id, warn
+from loratrain.prepare.objects import file_of
 from loratrain.redaction import hidden
 
 PREEMPTED_SECONDS = 10  # the longest wait for a tracker after a pre-emption, of the 30 that torchrun allows
@@ -65,7 +65,7 @@ class Tracker(Plugin):
         """The status is the run's, or `killed`."""
 
     def __post_init__(self) -> None:
-        self.file = Path(inspect.getfile(type(self)))
+        self.file = file_of(type(self))
         self.process: subprocess.Popen[str] | None = None
         self.warned = False
 

@@ -83,6 +83,7 @@ class Transformers(Plugin):
         import transformers
 
         base = run.origin.base
+        had_bars = transformers.logging.is_progress_bar_enabled()
         transformers.logging.disable_progress_bar()
         try:
             network, report = model_class.from_pretrained(
@@ -95,6 +96,9 @@ class Transformers(Plugin):
             )
         except (ValueError, OSError, KeyError, ImportError) as error:
             raise InputError(f"transformers cannot load {base.name}: {str(error).splitlines()[0]}") from error
+        finally:
+            if had_bars and not run.owns_process:
+                transformers.logging.enable_progress_bar()
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
             raise InputError(f"{base.name} lacks the weight {missing[0]}. It must hold a causal language model.")
         return network

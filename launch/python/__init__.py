@@ -1,0 +1,1 @@
+"""`loratrain.fit`, in fitting.py, and `loratrain.load`, in loading.py. Neither imports torch before it is called."""

@@ -1,0 +1,62 @@
+"""The process group of a call: the program's own if it has one, and otherwise one that ends with the call."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from loratrain import InputError, Preempted, RunError
+from loratrain.backends import deepspeed, ranks
+from loratrain.launch.python.process import let_go, no_exit
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[dist.Store]:
+    """Yields the store for `train.join`. All ranks raise the RunError of any of them."""
+    groups = dist.distributed_c10d._world.pg_map  # torch has no public list of them
+    before = set(groups)
+    store = _meet_in_the_programs_group() if dist.is_initialized() else ranks.meet()
+    try:
+        with _one_error(store):
+            yield store
+    except BaseException as error:
+        let_go(error)
+        raise
+    finally:
+        deepspeed.forget_groups(keep=before)
+        if before:
+            for group in [group for group in groups if group not in before]:  # FSDP's and DeepSpeed's
+                dist.destroy_process_group(group)
+        elif dist.is_initialized():
+            ranks.end_process_group()
+        gc.collect()  # the run and its plugins refer to each other, and hold the model
+        torch.cuda.empty_cache()
+
+
+def _meet_in_the_programs_group() -> dist.Store:
+    if "cpu:gloo" not in dist.get_backend_config():
+        raise InputError(
+            'The process group has no backend for the CPU, where the ranks vote. Start it with "cpu:gloo,cuda:nccl", '
+            "or leave starting it to fit."
+        )
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    return ranks.meet(dist.distributed_c10d._get_default_store())
+
+
+@contextlib.contextmanager
+def _one_error(store: dist.Store) -> Iterator[None]:
+    try:
+        with no_exit():
+            yield
+    except RunError as error:
+        store.compare_set("error", "", f"{error.exit_status} {error}")
+        raise
+    except Exception:
+        if not store.check(["error"]):  # else this is a collective that a leaving rank broke
+            raise
+        status, message = store.get("error").decode().split(" ", 1)
+        kinds = {kind.exit_status: kind for kind in (InputError, Preempted)}
+        raise kinds.get(int(status), RunError)(message) from None

@@ -1,0 +1,137 @@
+"""`fit(ranks=N)`: each rank is a new Python that runs child.py, so the caller's script or notebook is not run again."""
+
+import codecs
+import contextlib
+import json
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from loratrain import InputError, RunError
+from loratrain.launch import jobs
+from loratrain.launch.python.call import Call
+from loratrain.launch.python.outcome import Outcome, interruption
+from loratrain.plugins import progress
+from loratrain.prepare import objects
+
+CALL, OUTCOME, ERROR = "call", "outcome", "error"  # pickles, in a folder that only this user can read
+GRACE_SECONDS = 2  # after one rank has failed, for the others to notice. Then they get SIGTERM
+KILL_SECONDS = 90  # and then SIGKILL
+# The caller's own copy of the package, installed or not, and the caller's modules.
+START = """
+import importlib.util, json, pathlib, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+package, sys.path[:], folder = json.loads(sys.argv.pop())
+spec = importlib.util.spec_from_file_location("loratrain", package)
+sys.modules["loratrain"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["loratrain"])
+importlib.import_module("loratrain.launch.python.child").main(pathlib.Path(folder))
+"""
+
+
+def train_on(count: int, call: Call) -> Outcome:
+    pickled = _pickled(call)
+    is_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        folder = Path(scratch)
+        (folder / CALL).write_bytes(pickled)
+        heard: list[int] = stack.enter_context(jobs.signals_heard()) if is_main_thread else []
+        ranks = []
+        for rank in range(count):
+            ranks.append(_start(rank, count, folder))
+            stack.callback(_kill, ranks[-1])
+        first_to_fail = _follow(ranks, heard)
+        return _outcome(folder, heard, first_to_fail and (ranks.index(first_to_fail), first_to_fail))
+
+
+def _pickled(call: Call) -> bytes:
+    """With the families and the export formats that the program itself has registered."""
+    import cloudpickle
+
+    for reference, thing in (call.functions | call.plugins).items():
+        try:
+            cloudpickle.dumps(thing)
+        except Exception as error:
+            raise InputError(
+                f"{objects.name_in(reference)} cannot be sent to the ranks: {error}. Have it make what can't be "
+                "pickled when it is first called, or train on one rank."
+            ) from error
+    families = _registered("loratrain.families", "FAMILIES")
+    formats = _registered("loratrain.plugins.export._formats", "FORMATS")
+    pickled: bytes = cloudpickle.dumps((call, families, formats))
+    return pickled
+
+
+def _registered(module: str, registry: str) -> dict[str, Any]:
+    """Nothing is, if that module was never imported. The ranks load built-ins and plugins' files themselves."""
+    entries = getattr(sys.modules.get(module), registry, {})
+    return {name: entry for name, entry in entries.items() if not entry.__module__.startswith("loratrain")}
+
+
+def _start(rank: int, count: int, folder: Path) -> jobs.Job:
+    """All write to one log."""
+    environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    environment |= {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1)}  # as under torchrun
+    variables = {name: str(value) for name, value in environment.items()} | {"PYTHONIOENCODING": "utf-8"}
+    if progress.can_redraw():
+        variables[progress.REDRAWS] = "1"
+    places = json.dumps([str(jobs.ROOT / "__init__.py"), list(map(str, sys.path)), str(folder)])
+    return jobs.Job([sys.executable, "-P", "-u", "-c", START, places], folder / "log", variables)
+
+
+def _follow(ranks: list[jobs.Job], heard: list[int]) -> jobs.Job | None:
+    """Shows their output and passes signals on, until all have ended. Returns the first that failed, if any did."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    first_to_fail = None
+    failed_at = 0.0
+    with ranks[0].log.open("rb") as log:
+        while True:
+            running = [rank for rank in ranks if rank.process.poll() is None]
+            with contextlib.suppress(OSError, UnicodeError):  # the terminal may have gone, and the run must still save
+                print(decoder.decode(log.read()), end="", flush=True)
+            if not first_to_fail:
+                first_to_fail = next((rank for rank in ranks if rank.process.returncode), None)
+                failed_at = time.monotonic()
+            waited = time.monotonic() - failed_at
+            if not running or heard.count(signal.SIGINT) > 1 or waited > KILL_SECONDS:
+                return first_to_fail
+            for rank in running:
+                if not rank.is_stopping and (heard or waited > GRACE_SECONDS):
+                    rank.send_signal(heard[0] if heard else signal.SIGTERM)
+                    rank.is_stopping = True
+            time.sleep(0.05)
+
+
+def _kill(rank: jobs.Job) -> None:
+    """With whatever it has started: it leads a process group."""
+    if rank.process.poll() is None:
+        os.killpg(rank.process.pid, signal.SIGKILL)
+        rank.process.wait()
+
+
+def _outcome(folder: Path, heard: list[int], failed: tuple[int, jobs.Job] | None) -> Outcome:
+    outcome: Outcome | None = _read(folder / OUTCOME)
+    error: BaseException | None = _read(folder / ERROR)
+    if heard and not isinstance(error, RunError | KeyboardInterrupt):
+        raise interruption(heard[0], outcome)
+    if outcome:
+        return outcome
+    assert failed, "a rank that ends well has an outcome"
+    rank, job = failed
+    if error and (folder / f"{ERROR}-{rank}").exists():  # or it was killed, and this is what the others made of that
+        raise error
+    status = job.process.returncode
+    said = [line.removeprefix("error: ") for line in job.output().splitlines() if line.startswith("error: ")]
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    hint = " As a rule, that is for lack of memory." if status == -signal.SIGKILL else ""
+    raise RunError(said[-1] if said else f"Rank {rank} {how}.{hint} The same call goes on from the last checkpoint.")
+
+
+def _read(path: Path) -> Any:
+    return pickle.loads(path.read_bytes()) if path.exists() else None
