@@ -63,6 +63,9 @@ class Backend:
         """Refuses a plugin's optimizer that would not train or resume rightly under this backend."""
         optimizer_trial.check_whole(optimizer)
 
+    def close(self) -> None:
+        """For a process that goes on after the run: has the library let go of the model and the process groups."""
+
     # --- A step
 
     def begin_pass(self, last: bool) -> None:

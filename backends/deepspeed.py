@@ -4,6 +4,7 @@ The model has copies of its own, which under stage 3 are sliced too. deepspeed i
 """
 
 import contextlib
+import inspect
 import math
 import os
 import sys
@@ -71,12 +72,17 @@ def _start_deepspeed(device: torch.device) -> Any:
 
 
 def forget_groups(keep: Collection[Any]) -> None:
-    """DeepSpeed keeps its process group for ever, and a later run would use it after it has been destroyed."""
-    groups: Any = sys.modules.get("deepspeed.utils.groups")
-    if groups and groups._WORLD_GROUP not in keep:
-        groups._WORLD_GROUP = None
-    if groups and not keep:
-        sys.modules["deepspeed.comm.comm"].cdb = None  # type: ignore[attr-defined]
+    """DeepSpeed holds on to its process groups, and a later run would use them after they have been destroyed."""
+    library: Any = sys.modules.get("deepspeed")
+    if library is None:
+        return
+    if library.utils.groups._WORLD_GROUP not in keep:
+        library.utils.groups._WORLD_GROUP = None
+    if not keep:
+        library.comm.comm.cdb = None
+        for name in ("barrier", "monitored_barrier"):  # whose default is the group that there was at their import
+            method = inspect.unwrap(getattr(library.comm.comm.TorchBackend, name))
+            method.__defaults__ = (None, *method.__defaults__[1:])
 
 
 class DeepSpeed(Backend):
@@ -87,6 +93,7 @@ class DeepSpeed(Backend):
             ranks.log(f"notice: {notice}")
         self.stage = self.settings["zero_optimization"]["stage"]
         self.base_shards = ranks.world_size if self.stage == 3 else 1
+        self.hooks: list[Any] = []
         self.library = _start_deepspeed(ranks.device)
         try:
             self.parsed_settings = self.library.DeepSpeedConfig(self.settings)
@@ -98,7 +105,7 @@ class DeepSpeed(Backend):
     def wrap(self, model: Any) -> None:
         super().wrap(model)
         for weight in self.trainable.values():  # DeepSpeed clips by itself, so it must get the true gradients
-            weight.register_hook(lambda grad: grad * self.unscale)
+            self.hooks.append(weight.register_hook(lambda grad: grad * self.unscale))
         self.engine = self.library.initialize(model=model, optimizer=self.optimizer, config=self.settings)[0]
         self.model = self.engine
         self.zero = self.engine.optimizer
@@ -146,6 +153,12 @@ class DeepSpeed(Backend):
         if isinstance(optimizer, torch.optim.Adagrad):
             raise optimizer_trial.refusal(optimizer, "would be replaced with a plain Adagrad by DeepSpeed")
         optimizer_trial.check_flat_slices(optimizer, self.stage)
+
+    def close(self) -> None:
+        for hook in self.hooks:  # they hold this backend from where the garbage collector does not look
+            hook.remove()
+        if hasattr(self, "engine"):
+            self.engine.destroy()
 
     # --- A step
 

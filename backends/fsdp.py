@@ -54,13 +54,19 @@ class FSDP(Backend):
 
         device_type = self.ranks.device.type
         names = ("shard",) if len(self.layout) == 1 else ("replicate", "shard")
+        self.mesh = init_device_mesh(device_type, self.layout, mesh_dim_names=names)
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(device_type, self.layout, mesh_dim_names=names),
+            "mesh": self.mesh,
             "reshard_after_forward": self.config.fsdp.strategy != "grad_op",
         }
         if self.config.fsdp.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device_type == "cuda")
         return options
+
+    def close(self) -> None:
+        """DTensor's caches keep the mesh for ever, and that would keep its groups' threads and sockets."""
+        if hasattr(self, "mesh"):
+            getattr(self.mesh, "_pg_registry", {}).clear()
 
     def _as_stored(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from loratrain import InputError, RunError
 from loratrain.arguments import parse
+from loratrain.command_line import Beside
 from loratrain.config import Config
 from loratrain.launch import jobs
 from loratrain.launch.python import process
@@ -73,15 +74,19 @@ def _world_size() -> int:
 def _prepare_for_ranks(ranks: Any, call: Call, reader: CallReader) -> int:
     """Bad settings are refused here, before any rank starts. Returns their number."""
     with call.present() as beside:
-        config: Config = parse(call.argv, PROG, beside=beside)
-    reader.store_rows(config)
+        config = _settings(call, beside, reader)
     return max(1, len(jobs.cards_for(config.device))) if ranks == "auto" else int(ranks)
+
+
+def _settings(call: Call, beside: Beside, reader: CallReader) -> Config:
+    config: Config = parse(call.argv, PROG, beside=beside)
+    reader.store_rows(config)
+    return config
 
 
 def _train_here(call: Call, reader: CallReader) -> Outcome:
     from loratrain.launch.python import group, this_rank, torch_state
 
+    # No variable here holds the config, whose plugins hold the model: it is to be freed as the group ends.
     with torch_state.borrowed(), group.joined() as store, call.present() as beside:
-        config: Config = parse(call.argv, PROG, beside=beside)
-        reader.store_rows(config)
-        return this_rank.run_to_the_end(config, store, owns_process=False)
+        return this_rank.run_to_the_end(_settings(call, beside, reader), store, owns_process=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the first group for ever, as a default argument
 
 from loratrain import InputError, Preempted, RunError
 from loratrain.backends import deepspeed, ranks

@@ -1,6 +1,5 @@
 """A call's run in this process: alone, under torchrun, or as one of the ranks that `fit` has started."""
 
-import contextlib
 import signal
 
 import torch.distributed as dist
@@ -24,7 +23,7 @@ def run_to_the_end(config: Config, store: dist.Store, owns_process: bool) -> Out
             raise interruption(signal.SIGINT, None) from None
         raise
     finally:
-        _end_background_work(trainer)
+        _close(trainer)
     (received,) = max_over_ranks([_signal_heard(run)])
     outcome: Outcome = from_rank(0, Outcome.read(status, run.folder) if run.rank == 0 else None)
     if received:
@@ -36,8 +35,11 @@ def _signal_heard(run: Run) -> int:
     return int(getattr(getattr(run.config, "signals", None), "received", 0))
 
 
-def _end_background_work(trainer: train.Trainer) -> None:
+def _close(trainer: train.Trainer) -> None:
+    """What the end of a command's process would see to. A run that has failed may not have got to all of it."""
     if trainer.run.base_checksum:
         trainer.run.base_checksum.cancel()
-    with contextlib.suppress(AttributeError):  # it has no saver yet, or that has no checkpoint in flight
-        trainer.saver.writer.thread.join()  # type: ignore[union-attr]
+    if hasattr(trainer, "saver") and trainer.saver.writer.thread:  # a checkpoint is in flight
+        trainer.saver.writer.thread.join()
+    if hasattr(trainer, "backend"):
+        trainer.backend.close()
