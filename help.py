@@ -74,6 +74,7 @@ SHOWN: dict[str, dict[str, str]] = {
         **COLUMNS,
         "data.max_length": "",
         "data.max_samples": "Score only this many rows.",
+        "output_dir": "With the score plugin: the folder that gets answers/. Default: the run's.",
         "data.skip_bad_rows": "",
         **COMPUTE,
     },

@@ -20,7 +20,7 @@ from helpers import ROOT, same_environment
 OF_TRAINING = r"--(optim\.|lora\.|fsdp\.|deepspeed\.|backend|epochs|max-steps|save-every|resume|watchdog\.)"
 OPENING = {
     "generate": ["--prompt", "--prompts"],
-    "eval": ["--only", "--data.path"],
+    "eval": ["--only", "--against-base", "--data.path"],
     "predict": ["--output", "--data.path"],
     "merge": ["--output-dir", "--export.dtype"],
     "preview": ["--json", "--rows", "--data.path"],

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from loratrain import InputError, RunError, suggestion
 from loratrain.config import Config
 from loratrain.plugins import score
-from loratrain.plugins._loading import has_only_built_ins
 
 SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 CONDITION = re.compile(r"\s*([^\s<>=]+)\s*(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
@@ -37,16 +36,13 @@ def conditions(texts: Sequence[str], has_test: bool) -> list[Condition]:
 
 def check_plan(gate: Sequence[Condition], config: Config, has_test: bool, has_validation: bool) -> None:
     """Refuses, before any machine is rented, what no model could pass."""
-    scoring = score.in_use(config)
     for condition in gate:
         split, _, name = condition.metric.removeprefix("best_").partition("_")
         if split == "test" and not has_test:
             raise InputError(f"output.gate needs {condition.metric}, and output.test is false. Use val_{name}.")
         if split == "val" and not has_validation:
             raise InputError(f"output.gate needs {condition.metric}, and no rows are held out. Raise split.val.")
-        is_scored = scoring and scoring.has_metric(name)
-        if name in score.BUILT_IN and not is_scored and has_only_built_ins(config):
-            raise InputError(f"output.gate needs the metric {name}. Add the plugin score, with score.by: {name}.")
+        score.refuse_unscored(name, config)
 
 
 def enforce(gate: Sequence[Condition], metrics: Mapping[str, float], model: str) -> None:

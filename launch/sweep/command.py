@@ -19,7 +19,7 @@ from loratrain.launch.sweep.space import MOST_TRIALS, Space
 from loratrain.launch.sweep.trials import Trial, check_metric, read_all
 from loratrain.plugins._direction import lower_is_better
 from loratrain.plugins._services import require
-from loratrain.plugins.score import in_use
+from loratrain.plugins.score import in_use, refuse_unscored
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.outputs import IN_A_SWEEP, is_sweep
@@ -144,6 +144,8 @@ class Sweep:
         space = self.space
         scoring = in_use(self.config)
         name = re.sub(r"^(best_val|val|test)_", "", space.metric)
+        if not any(re.match(r"plugins|without|task|score\.", key) for key in space.varied):
+            refuse_unscored(name, self.config)
         if not scoring or not scoring.has_metric(name):
             return
         if name == space.metric:

@@ -53,13 +53,9 @@ class Ranked(Plugin):
 
     def find_metric(self, run: Run) -> None:
         """A score is sampled only on held-out rows, so its bare name can mean nothing but the validation's."""
-        from loratrain.plugins._loading import has_only_built_ins
-
+        score.refuse_unscored(self.metric.removeprefix("val_"), run.config)
         scoring = score.in_use(run.config)
         if scoring is None:
-            if self.metric.removeprefix("val_") in score.BUILT_IN and has_only_built_ins(run.config):
-                scorer = self.metric.removeprefix("val_")
-                raise InputError(f"No metric {self.metric}. Add --plugins score --score.by {scorer}.")
             return
         self.names_a_score = scoring.has_metric(self.metric)
         if self.metric.startswith("test_") and scoring.has_metric(self.metric.removeprefix("test_")):

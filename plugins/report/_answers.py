@@ -10,10 +10,11 @@ from loratrain.plugins._direction import lower_is_better
 from loratrain.plugins.report._chart import number
 from loratrain.plugins.score import _saved
 from loratrain.prepare.dataset import TITLES
+from loratrain.prepare.outputs import ANSWERS
 
 MOST_ROWS = 20  # that are shown of those that got worse
 MOST_CHARACTERS = 1500  # of a text
-DAMAGED = (KeyError, TypeError, ValueError, AttributeError)  # people edit these files
+DAMAGED = (KeyError, TypeError, ValueError, AttributeError, OSError)  # people edit these files
 
 
 @dataclass
@@ -50,7 +51,8 @@ def changes_in(folder: Path, result: dict[str, Any]) -> list[Change]:
 
 def _in_training(folder: Path, result: dict[str, Any]) -> list[Change]:
     """From the first validation to that of the exported step, or else to the last."""
-    files = {int(step): name for step, name in result.get("answers", {}).get("val", {}).items()}
+    listed = result.get("answers", {}).get("val", {})  # a resume from another folder brings its list, and no files
+    files = {int(step): name for step, name in listed.items() if (folder / ANSWERS / name).is_file()}
     if len(files) < 2:
         return []
     first = min(files)

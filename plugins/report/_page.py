@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median_high
 from typing import Any
@@ -49,6 +49,10 @@ class Shown:
         if not all(isinstance(result.get(key, 0), int) for key in ("step", "total_steps")):
             raise InputError(f"{folder / 'result.json'} is damaged: its steps are no numbers. Move it away.")
         return cls(hidden(folder.resolve().name), settings, result, curves, changes_in(folder, result))
+
+    def without_rows(self) -> "Shown":
+        """With the scores, and none of the held-out rows' text."""
+        return replace(self, changes=[replace(change, worse=[]) for change in self.changes])
 
     def facts(self, is_alone: bool = True) -> dict[str, Any]:
         """The table at the top of the page. Beside other runs, a row that is left out would be a blank cell."""

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from loratrain.plugins.score._answering import Sampler
 
 LEAST_TOKENS = 64  # that an answer gets by default
-TAKEN_NAMES = ("loss", "perplexity", "step", "rows", "scored", "answers", "against_base", "base")  # by other results
+# By other results, or as the start of their names.
+TAKEN_NAMES = ("loss", "perplexity", "step", "rows", "scored", "answers", "against_base", "base", "val", "test")
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Score(Plugin):
         taken = list(TAKEN_NAMES)
         for scorer in scorers:
             if scorer.name in taken:
-                raise InputError(f"--score.by: another metric is called {scorer.name}. Rename the function.")
+                raise _taken(scorer.name)
             taken.append(scorer.name)
         return scorers
 
@@ -203,10 +204,23 @@ def in_use(config: Config) -> Score | None:
     return next(iter(config.sections(Score).values()), None)
 
 
+def refuse_unscored(metric: str, config: Config) -> None:
+    """For a built-in scorer's name, where nothing in the run can give it."""
+    from loratrain.plugins._loading import has_only_built_ins
+
+    plugin = in_use(config)
+    if metric in BUILT_IN and not (plugin and plugin.has_metric(metric)) and has_only_built_ins(config):
+        raise InputError(f"No metric {metric}. Add --plugins score --score.by {metric}.")
+
+
 def refuse_same_names(scores: Scores, others: Mapping[str, float]) -> None:
     for name in scores:
         if name in others:
-            raise InputError(f"--score.by: another metric is called {name}. Rename the function.")
+            raise _taken(name)
+
+
+def _taken(name: str) -> InputError:
+    return InputError(f"--score.by: the name {name} is taken by another metric. Rename the function, or its file.")
 
 
 def _load_scorer(choice: str, modules: dict[Path, ModuleType]) -> Scorer:

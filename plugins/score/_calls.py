@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-UNREADABLE = (ValueError, SyntaxError, RecursionError)  # what the parsers raise
+UNREADABLE = (ValueError, SyntaxError, RecursionError, MemoryError)  # the last is ast's, for deep nesting
 JSON_WORDS = {"true": True, "false": False, "null": None}
 GEMMA_PARTS = re.compile(r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s,:{}\[\]<]+)\s*:|(?P<none>\bNone\b)', re.DOTALL)
 

@@ -1,8 +1,8 @@
 """Compares two models' scores on the same rows.
 
 The interval is that of the mean difference, after two made-up rows are added: one as much better as a row can be, and
-one as much worse. For scores of 0 and 1 that is Bonett and Price's adjusted Wald interval. Without those rows,
-a few rows that happen to agree would give an interval of no width.
+one as much worse. For scores of 0 and 1 that is Bonett and Price's adjusted Wald interval. Other scores get
+Student's t in place of z. Without the two rows, a few that happen to agree would give an interval of no width.
 """
 
 import math
@@ -46,7 +46,14 @@ def interval(differences: Sequence[float], scores: Sequence[float]) -> tuple[flo
     largest = 1.0 if are_shares else max(map(abs, differences)) or max(scores) - min(scores)
     padded = [*differences, largest, -largest]
     middle = fmean(padded)
-    half_width = Z * pstdev(padded) / math.sqrt(len(padded))
+    quantile = Z if set(scores) <= {0, 1} else t_quantile(len(padded) - 1)
+    half_width = quantile * pstdev(padded) / math.sqrt(len(padded))
     if are_shares:
         return max(-1.0, middle - half_width), min(1.0, middle + half_width)
     return middle - half_width, middle + half_width
+
+
+def t_quantile(degrees_of_freedom: int) -> float:
+    """At 97.5%, by the Cornish-Fisher expansion around z. It is within 1% from 2 degrees of freedom."""
+    terms = (Z, 2.37227, 2.82250, 2.55585, 1.58953)
+    return math.fsum(term / degrees_of_freedom**power for power, term in enumerate(terms))

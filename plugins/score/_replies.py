@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from loratrain.prepare.examples import Encoder
 
-THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 MARKUP_TOKEN = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 

@@ -189,7 +189,8 @@ class Store(Plugin, Shelf):
         beside = [run.folder / "metrics.jsonl", run.folder / "config.yaml"]
         folder = _uploads.snapshot(run.folder / kind, beside, self.outbox)
         write_json(folder / "result.json", result)
-        (folder / "report.html").write_text(page([Shown.read(run.folder, result)]), encoding="utf-8")
+        shown = Shown.read(run.folder, result).without_rows()  # a store may be public
+        (folder / "report.html").write_text(page([shown]), encoding="utf-8")
         checksums = [sha256(path) for path in sorted(folder.glob("*.safetensors"))]
         details = {
             "weights": key(*checksums),
