@@ -102,6 +102,6 @@ def _without_training(run: Run) -> Run:
     run.trains = False
     if run.rank == 0:
         for key, names in run.config.dropped.items():
-            gone = f"{', '.join(names)}, which training had from Python as an object"
-            print(f"notice: {flag(key)} goes without {gone}. A .py file can take its place.", file=sys.stderr)
+            gone = f"{flag(key)} had Python objects in training, which are left out here: {', '.join(names)}"
+            print(f"notice: {gone}. A .py file can take their place.", file=sys.stderr)
     return run

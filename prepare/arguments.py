@@ -27,7 +27,7 @@ class Verbatim(str):
 
     def escaped(self) -> str:
         """As a YAML file has to spell it."""
-        return VARIABLE.sub(lambda found: ESCAPED_DOLLAR + found[0][1:], str(self))
+        return self.replace("${", ESCAPED_DOLLAR + "{") if VARIABLE.search(self) else str(self)
 
 
 def parse_value(name: str, texts: Sequence[str], kind: Any, typed: str) -> Any:

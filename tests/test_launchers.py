@@ -272,7 +272,7 @@ def test_the_image_gets_every_package():
     assert folders - set(re.findall("(?m)^!(.*)", (ROOT / ".dockerignore").read_text())) == set()
 
 
-def test_the_notebook_runs(llama, chats):
+def test_the_notebook_runs(llama, chats, capsys):
     import nbclient
     import nbformat
 
@@ -280,11 +280,17 @@ def test_the_notebook_runs(llama, chats):
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
     settings.source += f"\nMODEL, DATA = {words([llama, chats])}"
     nbclient.NotebookClient(notebook, timeout=300).execute()
-    preview, training, plot, chat = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"][2:]
+    preview, training, plot, _, chat = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"][2:]
     assert "<|im_start|>assistant" in "".join(output.text for output in preview)
     assert result("runs/notebook")["status"] == "finished"
-    assert "The result: runs/notebook/adapter" in "".join(output.text for output in training)
+    printed = [output.text for output in training if output.output_type == "stream"]
+    assert "The result: runs/notebook/adapter" in "".join(printed)
+    steps_by_message = [set(re.findall(r"\rstep (\d)/5 [^\r\n]* loss", text)) for text in printed]  # one line, redrawn
+    assert set().union(*steps_by_message) == set("12345")
+    assert max(map(len, steps_by_message)) < 5, "it must arrive as it is drawn"
     assert "image/png" in plot[0].data
-    used, answer = "".join(output.text for output in chat).split("\n", 1)
-    assert "runs/notebook" in used
-    assert answer.strip()
+    flags = ["--data.system", "Turn the message into a JSON order.", "--max-tokens", 128, "--prompt"]
+    answer = helpers.command(
+        capsys, "generate", "runs/notebook", *flags, "Morning! Priya would love three large lemonades."
+    )
+    assert "".join(output.text for output in chat) == answer

@@ -35,6 +35,13 @@ def fit(*, ranks: int | Literal["auto"] | None = None, **keys: Any) -> Outcome:
     Raises InputError for bad input, and RunError for another known fault. After Ctrl-C it saves, and then raises
     KeyboardInterrupt.
     """
+    try:
+        return _fit(ranks, keys)
+    except (RunError, KeyboardInterrupt) as error:  # its message says it all
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _fit(ranks: Any, keys: dict[str, Any]) -> Outcome:
     with _one_at_a_time(), process.borrowed(), CallReader() as reader:
         _check_ranks(ranks)
         call = reader.read(keys)

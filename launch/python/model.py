@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import numbers
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from loratrain import InputError, printable
 from loratrain.arguments import check_limits, parse, read_early
 from loratrain.command_line import Beside
 from loratrain.config import Data
-from loratrain.config_keys import settings_of
+from loratrain.config_keys import fields_of
 from loratrain.launch import trained
 from loratrain.launch.generate import GenerateConfig, Speaker
 from loratrain.launch.predict import Predictor
@@ -22,7 +23,7 @@ from loratrain.launch.python import torch_state
 from loratrain.plugins import Run, _loading
 from loratrain.plugins.tasks._labelled import CHATS, check_kind
 from loratrain.prepare import in_memory
-from loratrain.prepare.arguments import convert
+from loratrain.prepare.arguments import TYPE_NAMES
 from loratrain.prepare.layouts import Columns, Conversation, asked
 from loratrain.prepare.values import to_row
 
@@ -102,13 +103,15 @@ class Model:
 
     def _with(self, **options: Any) -> GenerateConfig:
         """The settings, with those options that are given, checked as their flags are."""
-        values = {}
-        for key, kind, spec in settings_of(GenerateConfig):
-            if options.get(key) is not None:
-                values[key] = convert(key, str(options[key]), kind)
-                check_limits(key, values[key], spec, options[key])
         config = copy.copy(self.config)
-        vars(config).update(values)
+        for spec, kind in fields_of(GenerateConfig):
+            value = options.get(spec.name)
+            if value is None:
+                continue
+            if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
+                raise InputError(f"{spec.name} must be {TYPE_NAMES[kind]}, not {value!r}.")
+            check_limits(spec.name, kind(value), spec, value)
+            setattr(config, spec.name, kind(value))
         return config
 
     # --- Classes and numbers

@@ -65,7 +65,8 @@ def _errors_fit_to_leave() -> Iterator[None]:
             yield
     except BaseException as error:
         for link in _chain(error):
-            link.args = tuple(redaction.hidden(part) if isinstance(part, str) else part for part in link.args)
+            parts = tuple(redaction.hidden(part) if isinstance(part, str) else part for part in link.args)
+            object.__setattr__(link, "args", parts)  # it may be a frozen dataclass
         let_go(error)
         raise
 

@@ -10,6 +10,8 @@ from loratrain.config import Config
 from loratrain.launch.python.outcome import Outcome, interruption
 from loratrain.plugins import Run
 
+HOLD_THE_MODEL = ("model", "own_weights", "get_weights", "set_weights", "end")
+
 
 def run_to_the_end(config: Config, store: dist.Store, owns_process: bool) -> Outcome:
     """The same on every rank."""
@@ -43,3 +45,5 @@ def _close(trainer: train.Trainer) -> None:
         trainer.saver.writer.thread.join()
     if hasattr(trainer, "backend"):
         trainer.backend.close()
+    for name in HOLD_THE_MODEL:  # a plugin, or its frame in a traceback, may keep the run
+        vars(trainer.run).pop(name, None)
