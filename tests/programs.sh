@@ -19,12 +19,17 @@ for program in ip sshd ssh sbatch slurmctld slurmd munged; do
 done
 from_conda=(
     seaweedfs=4.18 rclone etcd kubernetes-server=1.34 kubernetes-client=1.34 actionlint
-    "llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*"
+    "llama.cpp=9222=cpu*"
 )
 if [ "$(cat "$programs/conda/installed" 2>/dev/null)" != "${from_conda[*]}" ]; then
     command -v micromamba >/dev/null || { echo "error: install micromamba." >&2; exit 2; }
     micromamba create --quiet --yes --prefix "$programs/conda" --channel conda-forge "${from_conda[@]}"
     echo "${from_conda[*]}" >"$programs/conda/installed"
+fi
+if [ ! -e "$programs/bin/ollama" ]; then # beside llama.cpp, it would load that one's ggml library, and crash
+    micromamba create --quiet --yes --prefix "$programs/ollama" --channel conda-forge "ollama=0.24.0=cpu*"
+    mkdir -p "$programs/bin"
+    ln -s ../ollama/bin/ollama "$programs/bin/ollama"
 fi
 from_pip airflow apache-airflow==3.3.2
 from_pip dvc dvc==3.67.1
