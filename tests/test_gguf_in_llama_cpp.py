@@ -1,15 +1,24 @@
 """What the real llama.cpp computes from our GGUF files, against transformers and PEFT."""
 
+import functools
 import random
+import re
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import peft
 import pytest
 import torch
+import transformers
+from ollama_server import ollama_server
+from safetensors.torch import load_file, save_file
+from stored_formats import in_fp8, in_mxfp4, variant
 
-from loratrain import lora
+from loratrain import families, lora
+from loratrain.plugins.export import _llama_quantize
 from loratrain.pretrained import weighted_modules
+from loratrain.pretrained.gguf.converter import CONVERTERS
 from loratrain.pretrained.parameters import parameter_names
 
 import gguf_models
@@ -17,12 +26,18 @@ import helpers
 from gguf_models import their_log_probs
 from helpers import command, their_model, train_here
 from llama_cpp import EXACT, llama_server
+from tiny_models import SIZES
 
 pytestmark = pytest.mark.services
 TOKENS = random.Random(0).choices(range(20, 380), k=300)
 LENGTHS = [1, 2, 3, 7, 12, 13, 24, 25, 26, 40, 65, 100]  # on both sides of the windows
 TIGHT = 2e-4
-WITH_GELU = 1e-2  # llama.cpp looks GELU up in a table of fp16
+NEW_TOKENS = [f"<new-{number}>" for number in range(90)]  # more than the embedding has room for
+
+
+def tolerance(name):
+    """llama.cpp looks GELU up in a table of fp16."""
+    return 1e-2 if name.startswith(("gemma", "gpt2", "starcoder2")) else TIGHT
 
 
 def error(file, expected, *flags, lengths=LENGTHS, context=256):
@@ -67,6 +82,166 @@ def test_the_merged_model_and_the_adapter_over_its_base_give_pefts_log_probabili
     merged_error = error(tuned / "model-f32.gguf", expected)
     adapter_error = error(plain / "model-f32.gguf", expected, "--lora", tuned / "adapter.gguf")
     print(f"{name}: merged {merged_error:.1e}, adapter {adapter_error:.1e}")
-    tolerance = WITH_GELU if name.startswith(("gemma", "gpt2")) else TIGHT
-    assert merged_error < tolerance
-    assert adapter_error < tolerance
+    assert merged_error < tolerance(name)
+    assert adapter_error < tolerance(name)
+
+
+def test_each_type_is_within_its_error_of_a_trained_run(chats, monkeypatch):
+    def calmer(weights):  # or so wide a model would turn any rounding into noise
+        return {key: values / 3 if values.ndim == 2 else values for key, values in weights.items()}
+
+    base = variant(gguf_models.save_model("llama-wide", Path("wide"), monkeypatch), Path("base").absolute(), calmer)
+    bounds = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3, "q8_0": 0.025, "q4_k_m": 0.2}  # of the mean error
+    flags = ["--model.name", base, "--data.path", chats, "--max-steps", 2, "--optim.lr", 0.02, "--batch-size", 2]
+    run = train_here(*flags, "--output-dir", "run", "--export.gguf", *bounds)
+    expected = their_log_probs(with_adapter(base, run / "adapter"), TOKENS[:100], LENGTHS)
+    untrained = (their_log_probs(their_model(base), TOKENS[:100], LENGTHS) - expected).abs().mean()
+    print("untrained", untrained)
+    assert untrained > 3 * max(bounds.values())
+    errors = []
+    for file_type, bound in bounds.items():
+        file = run / "gguf" / f"model-{file_type}.gguf"
+        with llama_server(file, *EXACT) as server:
+            errors.append((server.log_probs(TOKENS, LENGTHS, 400) - expected).abs().mean().item())
+        print(file_type, errors[-1])
+        assert errors[-1] < bound, file_type
+        kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+        assert kinds["blk.0.ffn_up.weight"] == file_type.upper().removesuffix("_M")
+        assert kinds["blk.0.ffn_norm.weight"] == "F32"
+    assert errors == sorted(errors)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-odd-rows",
+        *(pytest.param(name, marks=pytest.mark.soak) for name in gguf_models.FIRST),
+    ],
+)
+def test_every_family_can_be_quantised_and_run(name, capsys, monkeypatch):
+    """These rows are no multiple of 256, and in the first model some are none of 32."""
+    base = gguf_models.save_model(name, Path("base").absolute(), monkeypatch)
+    expected = their_log_probs(their_model(base), TOKENS[:100], LENGTHS)
+    by_chance = (expected - expected.roll(1, 0)).abs().mean()
+    folder = converted(capsys, base, "out", "Q4_K_M", "q8_0", "bf16")
+    assert sorted(file.name for file in folder.glob("*.gguf")) == [
+        f"model-{x}.gguf" for x in ("bf16", "q4_k_m", "q8_0")
+    ]
+    for file_type, share in {"bf16": 0.05, "q8_0": 0.1, "q4_k_m": 0.5}.items():
+        with llama_server(folder / f"model-{file_type}.gguf") as server:
+            found = (server.log_probs(TOKENS, LENGTHS, 400) - expected).abs().mean()
+            assert found < share * by_chance
+
+
+@pytest.mark.soak
+def test_every_type_of_llama_quantize_is_one_that_it_writes_unaided(capsys, monkeypatch):
+    base = gguf_models.save_model("llama-wide", Path("base").absolute(), monkeypatch)
+    folder = converted(capsys, base, "out", *_llama_quantize.TYPES)
+    for file_type in _llama_quantize.TYPES:
+        written = gguf.GGUFReader(folder / f"model-{file_type}.gguf").fields["general.file_type"].contents()
+        assert gguf.LlamaFileType(written).name == f"MOSTLY_{file_type.upper()}"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama", ["--quant.type", "nf4", "--lora.tokens", *NEW_TOKENS, "--lora.full-modules", "norm"]),
+        pytest.param("llama", ["--lora.r", 0], marks=pytest.mark.soak),
+        pytest.param("llama", ["--lora.full-modules", "lm_head"], marks=pytest.mark.soak),
+        pytest.param("granitemoe", ["--quant.type", "nf4"], marks=pytest.mark.soak),
+        pytest.param("gpt2", ["--quant.type", "int8"], marks=pytest.mark.soak),
+        pytest.param("gemma4-e2b", ["--lora.tokens", *NEW_TOKENS], marks=pytest.mark.soak),
+    ],
+)
+def test_it_is_the_model_that_transformers_loads_from_the_same_run(name, flags, chats, models):
+    common = ["--model.name", models(name), "--data.path", chats, "--max-steps", 2, "--optim.lr", 0.02]
+    run = train_here(*common, *flags, "--batch-size", 2, "--export.what", "model", "--export.gguf", "f32")
+    expected = their_log_probs(their_model(run / "model"), TOKENS[:100], LENGTHS)
+    assert (expected.shape[1] > 400) == ("--lora.tokens" in flags)
+    assert error(run / "gguf" / "model-f32.gguf", expected) < tolerance(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "store"),
+    [
+        ("gpt_oss-rounded", in_mxfp4),
+        pytest.param("qwen3", functools.partial(in_fp8, block=[32, 32]), marks=pytest.mark.soak),
+    ],
+)
+def test_a_base_that_is_stored_quantised(name, store, chats, monkeypatch):
+    base = store(gguf_models.save_model(name, Path("dense"), monkeypatch), Path("base").absolute())
+    flags = ["--model.name", base, "--data.path", chats, "--max-steps", 1, "--optim.lr", 0.02, "--batch-size", 2]
+    run = train_here(*flags, "--export.what", "model", "--export.dtype", "fp32", "--export.gguf", "f32")
+    expected = their_log_probs(their_model(run / "model"), TOKENS[:100], LENGTHS)
+    assert error(run / "gguf" / "model-f32.gguf", expected) < TIGHT
+
+
+def test_an_adapter_on_the_embedding_and_the_head(capsys, models):
+    base = models("llama3")
+    adapter = helpers.save_adapter(base, Path("adapter"), target_modules=["embed_tokens", "lm_head"])
+    weights = load_file(adapter / "adapter_model.safetensors")
+    weights = {key: values.normal_(0, 0.1) for key, values in weights.items() if "lora" in key}
+    save_file(weights, adapter / "adapter_model.safetensors")
+    expected = their_log_probs(with_adapter(base, adapter), TOKENS[:100], LENGTHS)
+    tuned = converted(capsys, adapter, "tuned", "adapter")
+    plain = converted(capsys, base, "plain", "f32")
+    assert error(plain / "model-f32.gguf", expected, "--lora", tuned / "adapter.gguf") < TIGHT
+
+
+def test_a_large_context_takes_longropes_long_factors(capsys, monkeypatch):
+    base = gguf_models.save_model("phi3-longrope", Path("base").absolute(), monkeypatch)
+    expected = their_log_probs(their_model(base), TOKENS, [270, 300])
+    file = converted(capsys, base, "out", "f32") / "model-f32.gguf"
+    assert error(file, expected, lengths=[270, 300], context=512) < TIGHT
+
+
+@pytest.mark.soak
+def test_gpt_oss_differs_only_by_the_rounded_ramp_of_which_the_notice_tells(capsys, monkeypatch):
+    base = gguf_models.save_model("gpt_oss-released-rope", Path("base").absolute(), monkeypatch)
+    said = command(capsys, "merge", base, "--output-dir", "out", "--export.gguf", "f32")
+    assert "notice: llama.cpp rounds the ends of YaRN's ramp" in said
+    released = transformers.AutoConfig.from_pretrained(base).rope_parameters
+    rounded = their_model(base, rope_parameters=released | {"truncate": True})
+    print("drift", error("out/gguf/model-f32.gguf", their_log_probs(their_model(base), TOKENS[:100], LENGTHS)))
+    assert error("out/gguf/model-f32.gguf", their_log_probs(rounded, TOKENS[:100], LENGTHS)) < TIGHT
+
+
+def test_a_plugins_family_brings_the_converter_that_the_docs_show(capsys, monkeypatch):
+    monkeypatch.setitem(gguf_models.CONFIGS, "starcoder2", lambda: transformers.Starcoder2Config(**SIZES))
+    base = gguf_models.save_model("starcoder2", Path("base").absolute(), monkeypatch)
+    family = (helpers.ROOT / "examples" / "starcoder2.py").read_text()
+    (converter,) = re.findall(r"(?ms)^```python\n(.*?)^```", (helpers.ROOT / "docs" / "gguf.md").read_text())
+    Path("converted.py").write_text(family + converter)
+    with mock.patch.dict(families.FAMILIES), mock.patch.dict(CONVERTERS):
+        file = converted(capsys, base, "out", "f32", "--plugins", "./converted.py") / "model-f32.gguf"
+    assert error(file, their_log_probs(their_model(base), TOKENS[:100], LENGTHS)) < tolerance("starcoder2")
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with ollama_server(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", [*gguf_models.FIRST, *gguf_models.OTHERS])
+def test_ollama_computes_the_same(name, ollama, capsys, monkeypatch):
+    """It has an engine of its own for many families, which reads some keys by other names. Its cache is in fp16."""
+    base = gguf_models.save_model(name, Path("base").absolute(), monkeypatch)
+    ollama.create("tiny", converted(capsys, base, "out", "f32") / "Modelfile")
+    reference = their_model(base)
+    errors = []
+    for count in (1, 8, 30, 60):
+        text = "<s>" + "".join(f" {word}" for word in random.Random(count).choices(helpers.WORDS, k=count))
+        tokens = helpers.tiny_tokenizer().encode(text, add_special_tokens=False)
+        options = {"num_thread": 1, "num_ctx": 256, "num_predict": 4}
+        request = {"model": "tiny", "prompt": text, "raw": True, "stream": False, "options": options}
+        answer = ollama.ask("/api/generate", request | {"logprobs": True, "top_logprobs": 20})
+        assert answer["prompt_eval_count"] == len(tokens)
+        if answer.get("logprobs"):  # it holds back half a character
+            found = torch.tensor([entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]])
+            expected = their_log_probs(reference, tokens, [len(tokens)])[0].topk(20).values
+            errors.append((found - expected).abs().max().item())
+    print(f"{name}: ollama", [round(x, 4) for x in errors])
+    assert len(errors) > 1
+    assert max(errors) < 0.03

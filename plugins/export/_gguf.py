@@ -171,7 +171,9 @@ class Gguf:
         from loratrain.plugins.export._modelfile import modelfile
 
         model_file = file_name(self.model_types[0])
-        text = modelfile(model_file, self.encoder, self.encoder.data.system or trained_system, self.origin.settings, log)
+        text = modelfile(
+            model_file, self.encoder, self.encoder.data.system or trained_system, self.origin.settings, log
+        )
         (folder / MODELFILE).write_text(text, encoding="utf-8")
 
     def _write_adapter(self, folder: Path, network: Network) -> None:
