@@ -99,7 +99,7 @@ def score(argv: Sequence[str], prog: str) -> Any:
         print("\n".join(line for line in run.dataset.report if not line.startswith("Using")), file=sys.stderr)
     _check_task(run)
     config.data.max_length = run.dataset.encoder.max_length
-    folder = run_folder if run_folder and not config.output_dir else run.folder
+    folder = run_folder if run_folder and not config.output_dir else config.folder()
     evaluation = Evaluation(run, plugin, config.only, rows, folder, config.against_base) if plugin else None
     load(run)
 

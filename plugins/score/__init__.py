@@ -173,11 +173,10 @@ class Score(Plugin):
                     all_scores.append(self._scores(answer, question))
                 except InputError as error:
                     failure = str(error)
-        all_scores, failure = from_rank(0, (all_scores, failure))
-        if failure:
+        if failure := from_rank(0, failure):
             advice = " Mend it, and the same command goes on from here." if run.trains else ""
             raise InputError(printable(failure) + advice)
-        return all_scores
+        return list(from_rank(0, all_scores))
 
     def _scores(self, answer: Reply, question: _questions.Question) -> Scores:
         scores: Scores = {}

@@ -144,7 +144,7 @@ def _fields(value: Any, keys: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any
     """An object's values by their keys, with those of the objects in it. A list is one value."""
     if not isinstance(value, dict) or not value or len(keys) == FIELD_DEPTH:
         return {keys: value} if keys else {}
-    fields = {}
+    fields: dict[tuple[str, ...], Any] = {}
     for key, inner in value.items():
         fields |= _fields(inner, (*keys, key))
     return fields
