@@ -109,7 +109,7 @@ def _as_they_are(rows: Any, what: str) -> Iterable[Any]:
     if _is_arrow(rows):
         reader = pa.RecordBatchReader.from_stream(rows)
         return (row for _, row in arrow_files.entries(reader.schema, reader, what, 0))
-    return iter(rows)
+    return (row for row in rows)
 
 
 def _of_frame(frame: Any, what: str) -> Iterator[dict[str, Any]]:

@@ -376,6 +376,12 @@ def test_a_digest_leaves_out_what_the_function_changes(source):
     assert digest(function) == before
 
 
+def test_a_digest_of_code_that_all_calls_all_else_is_quick():
+    calls = ", ".join(f"g{n}" for n in range(40))
+    source = "".join(f"def g{n}(): return {calls}\n" for n in range(40)) + "f = g0"
+    assert digest(defined(source)) == digest(defined(source))
+
+
 def test_functions_with_one_digest_stay_apart(fit):
     rewards = [functools.partial(np.dot, np.array([n])) for n in (1, 2)]
     assert len(set(peek(fit, plugins=["score"], score={"by": rewards}).config.score.by)) == 2

@@ -20,16 +20,17 @@ import numpy as np
 from loratrain.prepare import storage
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
+COMPOUND = (list, dict, functools.partial, MethodType, FunctionType, type)
 CHANGING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 CHANGING_METHODS |= {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
 CONSTRUCTORS = ("__init__", "__post_init__")
-LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARY = re.compile(rf"^({re.escape(sysconfig.get_path('stdlib'))}|<frozen )|/(site|dist)-packages/")
 
 
 def digest(thing: Any) -> str:
     first = _Description(set())
-    first.of(thing, is_root=True)  # to learn what all of its code changes
-    return storage.key(_Description(first.changed).of(thing, is_root=True))
+    first.of_all(thing)  # to learn what all of its code changes
+    return storage.key(_Description(first.changed).of_all(thing))
 
 
 def changed_attributes(kind: type) -> set[str]:
@@ -39,48 +40,58 @@ def changed_attributes(kind: type) -> set[str]:
 
 
 class _Description:
+    """As nested tuples and lists of text. Each object is described once, and wherever it occurs it is its number."""
+
     def __init__(self, changed: set[str]) -> None:
         self.changed = changed  # names of variables and attributes
-        self.enclosing: list[int] = []  # against circles
+        self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}  # by id
 
-    def of(self, value: Any, is_root: bool = False) -> Any:
-        """Nested tuples and lists of text."""
+    def of_all(self, root: Any) -> list[Any]:
+        self._number(root)
+        return [self._of_object(thing) for thing in self.objects]  # which grows meanwhile
+
+    def _number(self, thing: Any) -> int:
+        if id(thing) not in self.numbers:
+            self.numbers[id(thing)] = len(self.objects)
+            self.objects.append(thing)
+        return self.numbers[id(thing)]
+
+    def of(self, value: Any) -> Any:
         if isinstance(value, PLAIN):
             return repr(value)
-        if id(value) in self.enclosing:
-            return "itself"
-        self.enclosing.append(id(value))
-        try:
-            return self._of_compound(value, is_root)
-        finally:
-            self.enclosing.pop()
-
-    def _of_compound(self, value: Any, is_root: bool) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, tuple):
             return [self.of(item) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(repr(self.of(item)) for item in value)
-        if isinstance(value, dict):
-            return [(self.of(key), self.of(item)) for key, item in value.items()]
         if isinstance(value, re.Pattern):
             return value.pattern, value.flags
         if isinstance(value, CodeType):
             return value.co_code.hex(), value.co_names, value.co_varnames, self.of(value.co_consts)
+        if isinstance(value, property):
+            return self.of(value.fget)
+        if isinstance(value, staticmethod | classmethod):
+            return self.of(value.__func__)
+        if wrapped := not isinstance(value, COMPOUND) and inspect.getattr_static(value, "__wrapped__", None):
+            return self.of(wrapped)  # as by functools.cache
+        if isinstance(value, COMPOUND) or _is_users(type(value)):
+            return self._number(value)
+        return type(value).__name__  # a model, an array or a client, say
+
+    def _of_object(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.of(item) for item in value]
+        if isinstance(value, dict):
+            return [(self.of(key), self.of(item)) for key, item in value.items()]
         if isinstance(value, functools.partial):
-            return self.of(value.func, is_root), self.of(value.args), self._of_named(value.keywords)
+            return self._number(value.func), self.of(value.args), self._of_named(value.keywords)
         if isinstance(value, MethodType):
-            return self.of(value.__func__), self.of(value.__self__, is_root)
+            return self.of(value.__func__), self.of(value.__self__)
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, type):
             return self._of_class(value)
-        if isinstance(value, property):
-            return self.of(value.fget)
-        if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # as by functools.cache
-            return self.of(value.__wrapped__ if isinstance(value, staticmethod | classmethod) else wrapped)
-        if is_root or _is_users(type(value)):
-            return self._of_class(type(value)), self._of_named(getattr(value, "__dict__", {}))
-        return type(value).__name__  # a model, an array or a client, say
+        return self._of_class(type(value)), self._of_named(getattr(value, "__dict__", {}))
 
     def _of_named(self, values: Mapping[str, Any]) -> Any:
         return [(name, self.of(value)) for name, value in sorted(values.items()) if name not in self.changed]
@@ -97,7 +108,7 @@ class _Description:
                 values[name] = cell.cell_contents
             except ValueError:  # it has no value yet
                 continue
-        if code.co_filename.startswith(LIBRARIES) or _is_ours(function):
+        if LIBRARY.search(code.co_filename) or _is_ours(function):
             return function.__qualname__, self._of_named(values)
         read = {step.argval for inner in _with_inner(code) for step in _steps(inner) if step.opname == "LOAD_GLOBAL"}
         values |= {name: function.__globals__[name] for name in read if name in function.__globals__}
@@ -120,8 +131,8 @@ def _is_users(kind: type) -> bool:
     if kind.__module__ == "__main__":
         return True
     try:
-        return not _is_ours(kind) and not inspect.getfile(kind).startswith(LIBRARIES)
-    except TypeError:  # its module has no file
+        return not _is_ours(kind) and not LIBRARY.search(inspect.getfile(kind))
+    except (TypeError, OSError):  # its module has no file
         return any(isinstance(member, FunctionType) for member in vars(kind).values())
 
 

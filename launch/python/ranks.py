@@ -47,7 +47,17 @@ def train_on(count: int, call: Call) -> Outcome:
             ranks.append(_start(rank, count, folder))
             stack.callback(_kill, ranks[-1])
         first_to_fail = _follow(ranks, heard)
-        return _outcome(folder, heard, first_to_fail and (ranks.index(first_to_fail), first_to_fail))
+        outcome: Outcome | None = _read(folder / OUTCOME)
+        error: BaseException | None = _read(folder / ERROR)
+        if heard and not isinstance(error, RunError | KeyboardInterrupt):
+            raise interruption(heard[0], outcome)
+        if outcome:
+            return outcome
+        assert first_to_fail, "ranks that end well have an outcome"
+        rank = ranks.index(first_to_fail)
+        if error and (folder / f"{ERROR}-{rank}").exists():
+            raise error
+        raise _sudden_end(rank, first_to_fail)  # any `error` is what the others made of that
 
 
 def _pickled(call: Call) -> bytes:
@@ -76,9 +86,10 @@ def _registered(module: str, registry: str) -> dict[str, Any]:
 
 def _start(rank: int, count: int, folder: Path) -> jobs.Job:
     """All write to one log."""
-    environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    environment |= {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1)}  # as under torchrun
-    variables = {name: str(value) for name, value in environment.items()} | {"PYTHONIOENCODING": "utf-8"}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    variables = {name: str(number) for name, number in place.items()}
+    variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")  # as under torchrun
+    variables["PYTHONIOENCODING"] = "utf-8"
     if progress.can_redraw():
         variables[progress.REDRAWS] = "1"
     places = json.dumps([str(jobs.ROOT / "__init__.py"), list(map(str, sys.path)), str(folder)])
@@ -96,7 +107,10 @@ def _follow(ranks: list[jobs.Job], heard: list[int]) -> jobs.Job | None:
             with contextlib.suppress(OSError, UnicodeError):  # the terminal may have gone, and the run must still save
                 print(decoder.decode(log.read()), end="", flush=True)
             if not first_to_fail:
-                first_to_fail = next((rank for rank in ranks if rank.process.returncode), None)
+                failed = [rank for rank in ranks if rank.process.returncode]
+                first_to_fail = min(
+                    failed, key=lambda rank: rank.process.returncode, default=None
+                )  # one killed, if any
                 failed_at = time.monotonic()
             waited = time.monotonic() - failed_at
             if not running or heard.count(signal.SIGINT) > 1 or waited > KILL_SECONDS:
@@ -115,22 +129,13 @@ def _kill(rank: jobs.Job) -> None:
         rank.process.wait()
 
 
-def _outcome(folder: Path, heard: list[int], failed: tuple[int, jobs.Job] | None) -> Outcome:
-    outcome: Outcome | None = _read(folder / OUTCOME)
-    error: BaseException | None = _read(folder / ERROR)
-    if heard and not isinstance(error, RunError | KeyboardInterrupt):
-        raise interruption(heard[0], outcome)
-    if outcome:
-        return outcome
-    assert failed, "a rank that ends well has an outcome"
-    rank, job = failed
-    if error and (folder / f"{ERROR}-{rank}").exists():  # or it was killed, and this is what the others made of that
-        raise error
+def _sudden_end(rank: int, job: jobs.Job) -> RunError:
+    """It was killed, it crashed, or the watchdog ended it with a message."""
     status = job.process.returncode
     said = [line.removeprefix("error: ") for line in job.output().splitlines() if line.startswith("error: ")]
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
     hint = " As a rule, that is for lack of memory." if status == -signal.SIGKILL else ""
-    raise RunError(said[-1] if said else f"Rank {rank} {how}.{hint} The same call goes on from the last checkpoint.")
+    return RunError(said[-1] if said else f"Rank {rank} {how}.{hint} The same call goes on from the last checkpoint.")
 
 
 def _read(path: Path) -> Any:

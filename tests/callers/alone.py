@@ -44,16 +44,21 @@ class Mine(Llama):
 """
 
 
+def of_each_thread(name):
+    for file in Path("/proc/self/task").glob(f"*/{name}"):
+        with contextlib.suppress(OSError):  # it is just ending
+            yield file.read_text()
+
+
 def snapshot():
-    tasks = list(Path("/proc/self/task").iterdir())
     wakeup = signal.set_wakeup_fd(-1)
     signal.set_wakeup_fd(wakeup)
     return {
         "environment": dict(os.environ),
         "handlers": [wakeup, *map(signal.getsignal, signal.valid_signals())],
         "threads": threading.enumerate(),
-        "gloo's threads": [name for task in tasks if "gloo" in (name := (task / "comm").read_text())],
-        "children": "".join((task / "children").read_text() for task in tasks),
+        "gloo's threads": [name for name in of_each_thread("comm") if "gloo" in name],
+        "children": "".join(of_each_thread("children")),
         "groups": list(dist.distributed_c10d._world.pg_map),
         "sys": [sys.stdout, sys.stderr, sys.excepthook, list(sys.path)],
         "random": [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()],
