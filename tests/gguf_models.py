@@ -42,6 +42,7 @@ OWN = {
     "gpt_oss-released-rope": lambda: transformers.GptOssConfig(**GPT_OSS | {"max_position_embeddings": 131072}),
     "qwen3_moe-normalised": lambda: transformers.Qwen3MoeConfig(**SIZES | qwen3_moe.EXPERTS, norm_topk_prob=True),
     "qwen3_5-square": lambda: transformers.Qwen3_5TextConfig(**QWEN3_5),
+    "qwen3_5-yarn": lambda: transformers.Qwen3_5TextConfig(**QWEN3_5, rope_parameters=dict(YARN)),
     "qwen3_5-square-tower": lambda: transformers.Qwen3_5Config(
         text_config=dict(QWEN3_5), tie_word_embeddings=True, **qwen3_5.TOWER
     ),
@@ -56,7 +57,7 @@ FIRST += ["qwen3-yarn", "qwen3_moe-normalised", "qwen3_5-square", "qwen3_5_moe-s
 FIRST += ["gemma3-six", "gemma4-everything", "gpt_oss-rounded", "lfm2", "mistral3-small"]
 OTHERS = ["llama", "llama-biased", "llama-usual-yarn", "llama-narrow", "mistral-long", "ministral3", "granite", "qwen3"]
 OTHERS += ["granitemoe-biased", "qwen3_5-square-tower", "qwen3_5_moe-square-tower", "phi3-plain", "gemma3-six-tower"]
-OTHERS += ["gemma4-e2b", "gemma4-26b-a4b", "gemma4-dense", "lfm2-multiplied"]
+OTHERS += ["gemma4-e2b", "gemma4-26b-a4b", "gemma4-dense", "lfm2-multiplied", "qwen3_5-yarn"]
 
 
 def save_model(name, folder, monkeypatch):

@@ -118,6 +118,19 @@ def test_a_window_that_llama_cpp_lacks_becomes_the_context():
     assert converter("mistral", sliding_window=None).notices() == []
 
 
+@pytest.mark.parametrize(
+    ("name", "notice"),
+    [
+        ("phi3-longrope", "give it -c 256"),
+        ("qwen3-yarn", "Ollama leaves out"),
+        ("gpt_oss-released-rope", "rounds the ends"),
+    ],
+)
+def test_a_rope_that_is_served_otherwise_gets_a_notice(name, notice):
+    (only,) = converter(name).notices()
+    assert notice in only
+
+
 def test_a_plugins_family_does_not_get_the_converter_of_the_one_that_it_replaces():
     with mock.patch.dict(families.FAMILIES), pytest.raises(Unsupported, match="plugin file that has no GGUF converter"):
         families.register(type("Mine", (Llama,), {"model_type": "llama"}))
@@ -240,7 +253,9 @@ def test_a_plugins_own_format_named_gguf_keeps_working(quick):
         run = train_here(*flags, "--export.formats", "gguf")
         assert files(run / "gguf") == ["loratrain.json", "own.gguf"]
         train_here(*flags, "--export.gguf", "f16")
-    assert files(run / "gguf") == ["Modelfile", "loratrain.json", "model-f16.gguf", "own.gguf"]
+        assert files(run / "gguf") == ["Modelfile", "loratrain.json", "model-f16.gguf", "own.gguf"]
+        train_here(*flags, "--export.formats", "gguf")
+        assert files(run / "gguf") == ["loratrain.json", "own.gguf"]
 
 
 @pytest.mark.soak

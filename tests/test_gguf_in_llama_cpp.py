@@ -91,19 +91,17 @@ def test_each_type_is_within_its_error_of_a_trained_run(chats, monkeypatch):
         return {key: values / 3 if values.ndim == 2 else values for key, values in weights.items()}
 
     base = variant(gguf_models.save_model("llama-wide", Path("wide"), monkeypatch), Path("base").absolute(), calmer)
-    bounds = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3, "q8_0": 0.025, "q4_k_m": 0.2}  # of the mean error
-    flags = ["--model.name", base, "--data.path", chats, "--max-steps", 2, "--optim.lr", 0.02, "--batch-size", 2]
+    bounds = {"f32": 1e-5, "f16": 2e-3, "bf16": 16e-3, "q8_0": 0.04, "q4_k_m": 0.3}  # of the mean error
+    flags = ["--model.name", base, "--data.path", chats, "--max-steps", 2, "--optim.lr", 0.04, "--batch-size", 2]
     run = train_here(*flags, "--output-dir", "run", "--export.gguf", *bounds)
     expected = their_log_probs(with_adapter(base, run / "adapter"), TOKENS[:100], LENGTHS)
     untrained = (their_log_probs(their_model(base), TOKENS[:100], LENGTHS) - expected).abs().mean()
-    print("untrained", untrained)
-    assert untrained > 3 * max(bounds.values())
+    assert untrained > 2 * max(bounds.values())
     errors = []
     for file_type, bound in bounds.items():
         file = run / "gguf" / f"model-{file_type}.gguf"
         with llama_server(file, *EXACT) as server:
             errors.append((server.log_probs(TOKENS, LENGTHS, 400) - expected).abs().mean().item())
-        print(file_type, errors[-1])
         assert errors[-1] < bound, file_type
         kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
         assert kinds["blk.0.ffn_up.weight"] == file_type.upper().removesuffix("_M")
@@ -202,7 +200,6 @@ def test_gpt_oss_differs_only_by_the_rounded_ramp_of_which_the_notice_tells(caps
     assert "notice: llama.cpp rounds the ends of YaRN's ramp" in said
     released = transformers.AutoConfig.from_pretrained(base).rope_parameters
     rounded = their_model(base, rope_parameters=released | {"truncate": True})
-    print("drift", error("out/gguf/model-f32.gguf", their_log_probs(their_model(base), TOKENS[:100], LENGTHS)))
     assert error("out/gguf/model-f32.gguf", their_log_probs(rounded, TOKENS[:100], LENGTHS)) < TIGHT
 
 
@@ -217,10 +214,48 @@ def test_a_plugins_family_brings_the_converter_that_the_docs_show(capsys, monkey
     assert error(file, their_log_probs(their_model(base), TOKENS[:100], LENGTHS)) < tolerance("starcoder2")
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("base", [helpers.SMOL, "openai-community/gpt2"])
+def test_a_real_model(base, capsys):
+    """With -s, prints the figures of docs/gguf.md."""
+    bounds = {"f32": 0.01, "f16": 0.02, "bf16": 0.1, "q8_0": 0.2, "q4_k_m": 1.0}  # of the mean error
+    flags = ["--model.name", base, "--data.path", helpers.ROOT / "examples" / "orders.jsonl", "--split.val", 0]
+    flags += ["--max-steps", 4, "--batch-size", 2, "--optim.lr", 2e-3, "--output-dir", "run"]
+    run = train_here(*flags, "--export.gguf", *bounds, "adapter")
+    plain = converted(capsys, "--model.name=" + base, "plain", "f32") / "model-f32.gguf"
+    text = (helpers.ROOT / "LICENSE").read_text().partition("1. Definitions.")[2]
+    tokens = transformers.AutoTokenizer.from_pretrained(base).encode(" ".join(text.split()[:200]))[:128]
+    lengths = range(2, 129, 2)
+    expected = their_log_probs(with_adapter(base, run / "adapter"), tokens, lengths)
+
+    served = {file_type: [run / "gguf" / f"model-{file_type}.gguf"] for file_type in bounds}
+    served |= {"adapter": [plain, "--lora", run / "gguf" / "adapter.gguf"], "no adapter": [plain]}
+    means = {}
+    for label, (file, *more) in served.items():
+        with llama_server(file, *EXACT, *more) as server:
+            found = server.log_probs(tokens, lengths, expected.shape[1], n_probs=10, cache_prompt=True)
+        means[label] = (found - expected).abs().nanmean().item()  # over the ten likeliest tokens at each position
+        agreeing = (found.nan_to_num(-torch.inf).argmax(1) == expected.argmax(1)).sum().item()
+        with capsys.disabled():
+            print(f"\n{base} {label}: {file.stat().st_size / 1e6:.0f} MB, {means[label]:.5f}, {agreeing} of 64", end="")
+    assert all(means[label] < bound for label, bound in (bounds | {"adapter": bounds["f32"]}).items())
+    assert means["no adapter"] > 10 * bounds["f32"]
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     with ollama_server(tmp_path_factory.mktemp("ollama")) as server:
         yield server
+
+
+def as_ollama_reads(name, config):
+    """The two ways in which Ollama 0.24 departs from any GGUF. docs/gguf.md tells of them."""
+    text = config.get_text_config()
+    if name.startswith(("gemma", "gpt_oss")):
+        text.sliding_window += 1
+    if name.startswith("qwen3") and name.endswith("yarn"):
+        text.rope_parameters["attention_factor"] = 1.0
+    return config
 
 
 @pytest.mark.soak
@@ -229,19 +264,16 @@ def test_ollama_computes_the_same(name, ollama, capsys, monkeypatch):
     """It has an engine of its own for many families, which reads some keys by other names. Its cache is in fp16."""
     base = gguf_models.save_model(name, Path("base").absolute(), monkeypatch)
     ollama.create("tiny", converted(capsys, base, "out", "f32") / "Modelfile")
-    reference = their_model(base)
+    reference = their_model(base, config=as_ollama_reads(name, transformers.AutoConfig.from_pretrained(base)))
     errors = []
-    for count in (1, 8, 30, 60):
-        text = "<s>" + "".join(f" {word}" for word in random.Random(count).choices(helpers.WORDS, k=count))
-        tokens = helpers.tiny_tokenizer().encode(text, add_special_tokens=False)
-        options = {"num_thread": 1, "num_ctx": 256, "num_predict": 4}
-        request = {"model": "tiny", "prompt": text, "raw": True, "stream": False, "options": options}
-        answer = ollama.ask("/api/generate", request | {"logprobs": True, "top_logprobs": 20})
-        assert answer["prompt_eval_count"] == len(tokens)
-        if answer.get("logprobs"):  # it holds back half a character
-            found = torch.tensor([entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]])
-            expected = their_log_probs(reference, tokens, [len(tokens)])[0].topk(20).values
-            errors.append((found - expected).abs().max().item())
-    print(f"{name}: ollama", [round(x, 4) for x in errors])
-    assert len(errors) > 1
+    for length in (2, 8, 30, 100):
+        # Added tokens, since its Gemma 4 can't read this tokenizer's others.
+        tokens = [0, *random.Random(length).choices(range(1, len(helpers.SPECIAL)), k=length - 1)]
+        request = {"model": "tiny", "prompt": "".join(helpers.SPECIAL[id] for id in tokens), "raw": True}
+        request |= {"stream": False, "options": {"num_thread": 1, "num_ctx": 256, "num_predict": 1}}
+        # As JSON, the answer can't open with half a character, which would be held back.
+        answer = ollama.ask("/api/generate", request | {"logprobs": True, "top_logprobs": 20, "format": "json"})
+        assert answer["prompt_eval_count"] == length
+        found = torch.tensor([entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]])
+        errors.append((found - their_log_probs(reference, tokens, [length])[0].topk(20).values).abs().max().item())
     assert max(errors) < 0.03

@@ -104,7 +104,7 @@ class Export(Plugin):
                 self.gguf_files(run).write(run.folder, network, record, run.log)
         except RunError as error:
             raise RunError(
-                f"No GGUF was written: {error} {run.folder / wanted[0]} is complete, and the same command exports "
+                f"No GGUF was written: {error} {run.folder / wanted[0]} is complete, and the next start exports "
                 "again without training."
             ) from error
         finally:
@@ -165,6 +165,8 @@ class Export(Plugin):
         for name in (*folders, *self.formats):
             if damage := _exports.damage(run.folder / name, cache_root(run.config.data)):
                 return damage
+            if _exports.record_in(run.folder / name).get("is_built_in"):
+                return f"{run.folder / name} is of --export.gguf, and not of the plugin's format"
         if "model" in folders and self.dtype != "auto":
             settings = json.loads((run.folder / "model" / "config.json").read_bytes())
             if settings.get("dtype") != self.dtype_name(run.origin):

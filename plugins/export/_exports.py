@@ -35,10 +35,10 @@ def record_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def write_format_record(folder: Path, name: str, record: dict[str, Any]) -> None:
+def write_format_record(folder: Path, name: str, record: dict[str, Any], **more: Any) -> None:
     """For an export beside adapter/ and model/. By its `format`, a run knows the folder for one of its own."""
     kept = {key: record[key] for key in ("format_version", "fingerprints", "metrics") if key in record}
-    write_json(folder / RECORD, kept | {"format": name, "files": checksums(folder)})
+    write_json(folder / RECORD, kept | more | {"format": name, "files": checksums(folder)})
 
 
 def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -131,7 +131,7 @@ class Gguf:
                 "Only a merged GGUF starts from the weights that training saw."
             )
         for text in notices:
-            log(printable(f"notice: {text.removeprefix('notice: ')}"))
+            log(printable(f"notice: {text}"))
 
     def write(self, parent: Path, network: Network, record: dict[str, Any], log: Log) -> None:
         """All of gguf/ or none of it. Types that are there from the same weights stay."""
@@ -144,7 +144,7 @@ class Gguf:
                 self._write_adapter(folder, network)
             if _exports.is_of_same_step(_exports.record_in(target), record):
                 _exports.carry_over(target, folder)
-            _exports.write_format_record(folder, FOLDER, record)
+            _exports.write_format_record(folder, FOLDER, record, is_built_in=True)
 
     def _write_models(self, folder: Path, network: Network, log: Log) -> None:
         from loratrain.pretrained.gguf.model import write_model

@@ -74,6 +74,8 @@ class Converter:
     """llama.cpp does not take the embedding for a missing head, so a tied one is written twice."""
     ignores_adapters: ClassVar[Collection[str]] = ()
     """Our modules whose adapter llama.cpp would load, and never apply."""
+    ollama_drops_yarns_gain: ClassVar[bool] = False
+    """Its own engine does so for some architectures, whatever the file says."""
 
     def __init__(self, family: Family, shape: Architecture) -> None:
         self.config = family.config
@@ -84,7 +86,10 @@ class Converter:
     def notices(self) -> list[str]:
         """Where the file behaves otherwise than the model."""
         notices = list(self._stored_rope().notices)
-        context = self.metadata()["context_length"]
+        keys = self.metadata()
+        if self.ollama_drops_yarns_gain and keys.get("rope.scaling.type") == "yarn":
+            notices.append("Ollama leaves out YaRN's gain on attention for this family. Serve it with llama.cpp.")
+        context = keys["context_length"]
         if context < self.shape.max_positions:
             notices.append(
                 f"llama.cpp has no sliding window for this family, so the GGUF's context is the window's {context:,} "

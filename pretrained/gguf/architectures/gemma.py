@@ -25,7 +25,7 @@ class Gemma3(Converter):
 
     def window_keys(self) -> Metadata:
         theta = self.full_and_sliding_rope()[1].theta
-        return self.periodic_window_keys(6) | {"rope.freq_base_swa": theta}
+        return self.periodic_window_keys(6) | {"rope.freq_base_swa": theta, "rope.local.freq_base": theta}  # Ollama's
 
     def adjusted(self, name: str, values: Tensor) -> Tensor:
         """llama.cpp has no key for query_pre_attn_scalar, and assumes the usual. Any other goes into q's norm."""

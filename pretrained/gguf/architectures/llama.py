@@ -67,7 +67,11 @@ class Ministral3(Llama):
 
     def metadata(self) -> Metadata:
         attention: Any = self.attentions[0]
-        return super().metadata() | {
+        keys = {
             "attention.temperature_scale": attention.growth,
+            "rope.scaling_beta": attention.growth,  # Ollama's name for it
             "rope.scaling.original_context_length": attention.period,
         }
+        if attention.rope.gain == 1:  # by these two, Ollama knows to leave out YaRN's gain
+            keys |= {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0}
+        return super().metadata() | keys

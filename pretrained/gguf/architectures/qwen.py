@@ -18,10 +18,11 @@ class Qwen2(Converter):
 @converts(qwen3.Qwen3)
 class Qwen3(Converter):
     architecture = "qwen3"
+    ollama_drops_yarns_gain = True
 
 
 @converts(qwen3_moe.Qwen3Moe)
-class Qwen3Moe(Converter):
+class Qwen3Moe(Qwen3):
     architecture = "qwen3moe"
 
     def mlp_keys(self) -> Metadata:

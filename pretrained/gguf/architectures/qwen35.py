@@ -28,6 +28,7 @@ class Qwen35(Converter):
         "attention.convolution": "ssm_conv1d",
         "attention.head_norm": "ssm_norm",
     }
+    ollama_drops_yarns_gain = True
 
     def metadata(self) -> Metadata:
         keys = super().metadata()
