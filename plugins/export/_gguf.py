@@ -117,11 +117,14 @@ class Gguf:
             ) from None
 
     def tell_of_limits(self, log: Log) -> None:
-        from loratrain.pretrained.gguf.vocabulary import vocabulary_notices
+        from loratrain.plugins.export._modelfile_engine import engine_notices
+        from loratrain.pretrained.gguf.vocabulary import Vocabulary
 
         notices = self.converter.notices()
         if self.model_types:
-            notices += vocabulary_notices(self.encoder)
+            vocabulary = Vocabulary(self.encoder)
+            notices += vocabulary.notices()
+            notices += engine_notices(self.converter.architecture, self.converter.metadata(), vocabulary.kind.pre)
         if self.model_types and self.converter.shape.has_tower:
             notices.append("The GGUF holds only the text model, and takes no images or sound.")
         quant = self.origin.config.quant.type

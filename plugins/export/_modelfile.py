@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from loratrain import printable
+from loratrain.families._rope import original_length
 from loratrain.plugins.export._modelfile_gemma4 import renderer_lines
 from loratrain.plugins.export._modelfile_template import Frame, GoTemplate, find_frame, made_up_chat, padded
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.messages import Message
+from loratrain.prepare.model_config import text_settings
+from loratrain.pretrained.gguf.rope import parameters_of
 from loratrain.pretrained.gguf.vocabulary import adds_bos, is_gemma4, stop_ids
 from loratrain.pretrained.gguf.vocabulary_template import prompt_text
 from loratrain.redaction import hidden
@@ -50,9 +53,17 @@ def modelfile(model_file: str, encoder: Encoder, system: str | None, config: dic
         "PARAMETER temperature 0",
         "PARAMETER repeat_penalty 1",
     ]
-    if encoder.max_length > OLLAMA_CONTEXT:
-        lines.append(f"PARAMETER num_ctx {encoder.max_length}")
+    if context := _context(encoder, text_settings(config)):
+        lines.append(f"PARAMETER num_ctx {context}")
     return "\n".join(lines) + "\n"
+
+
+def _context(encoder: Encoder, config: dict[str, Any]) -> int | None:
+    """None where any of Ollama's defaults will do."""
+    rope = parameters_of(config, {})
+    if "long_factor" in rope and encoder.max_length <= original_length(config, rope):
+        return original_length(config, rope)  # in a longer context, LongRoPE's long factors would apply to any chat
+    return encoder.max_length if encoder.max_length > OLLAMA_CONTEXT else None
 
 
 def _template_lines(encoder: Encoder, system: str | None, notice: Log) -> list[str]:

@@ -35,11 +35,6 @@ def check_vocabulary(encoder: Encoder) -> None:
     Vocabulary(encoder)
 
 
-def vocabulary_notices(encoder: Encoder) -> list[str]:
-    """The rare texts for which llama.cpp's tokens will differ all the same."""
-    return Vocabulary(encoder).notices()
-
-
 def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int) -> None:
     """`size` is the number of rows in the embedding. Call it after `add_name`: the name changes how llama.cpp reads."""
     vocabulary = Vocabulary(encoder)
@@ -161,9 +156,9 @@ class Vocabulary:
 
         tokens = [f"[no token {id}]" for id in range(size)]
         types: list[int] = [TokenType.UNUSED] * size
-        in_model = self.description["model"]["vocab"]
         hidden = self._hidden_tokens()
-        for token, id in (in_model | self.tokenizer.added).items():
+        runs = self._whitespace_runs()
+        for token, id in (self.description["model"]["vocab"] | self.tokenizer.added).items():
             if id >= size:
                 continue  # the model has no row for it
             tokens[id] = token
@@ -171,8 +166,8 @@ class Vocabulary:
                 types[id] = TokenType.CONTROL
             elif not self.kind.is_byte_level and BYTE_TOKEN.fullmatch(token):
                 types[id] = TokenType.BYTE
-            elif token not in self.tokenizer.added or (token in in_model and set(token) == {SPACE}):
-                types[id] = TokenType.NORMAL  # Gemma lists runs of spaces as added too; these would print as ▁
+            elif token not in self.tokenizer.added or token in runs:
+                types[id] = TokenType.NORMAL
             else:
                 types[id] = TokenType.USER_DEFINED
         return tokens, types
@@ -187,6 +182,17 @@ class Vocabulary:
             if token in named or token in self.prompt or self.tokenizer.added[token] in stops
         }
 
+    def _whitespace_runs(self) -> set[str]:
+        """Gemma lists these as added tokens, though its merges lead to them too.
+
+        As added ones, llama.cpp would print ▁▁ for two spaces, and Ollama would split an empty line in two tokens.
+        """
+        if self.kind.is_byte_level or self.tokenizer.adds_space:
+            return set()
+        model = self.tokenizer.backend.model
+        runs = [token for token in self.tokenizer.added if token.replace(SPACE, " ").isspace()]
+        return {run for run in runs if [piece.value for piece in model.tokenize(run)] == [run]}
+
     def scores(self, tokens: list[str]) -> list[float]:
         """SentencePiece joins first the pair whose token has the best score, where BPE takes the earliest merge."""
         ranks: dict[str, int] = {}
@@ -195,6 +201,7 @@ class Vocabulary:
         return [-float(ranks.get(token, len(self.merges))) for token in tokens]
 
     def notices(self) -> list[str]:
+        """The rare texts for which llama.cpp's tokens will differ all the same."""
         found = []
         if any(step["type"] == "NFC" for step in steps(self.description["normalizer"])):
             found.append("does not compose accents as this tokenizer does. Send it text in the usual form, NFC.")
@@ -208,7 +215,7 @@ class Vocabulary:
             found.append(f"splits {len(words):,} word(s) in another way than training did: {_listed(words)}.")
         if extra := stop_ids(self.encoder)[len(STOP_KEYS) :]:
             found.append(f"takes {len(STOP_KEYS)} stop tokens, and may not stop at the ids {_listed(extra)}.")
-        return [f"notice: llama.cpp {text}" for text in found]
+        return [f"llama.cpp {text}" for text in found]
 
     def _otherwise_spaced(self) -> list[str]:
         return [

@@ -34,12 +34,14 @@ def chat_templates(encoder: Encoder) -> dict[str, str]:
 
 def _as_trained(template: ChatTemplate) -> str:
     source = TODAY.sub(lambda call: _literal(PINNED_DATE.strftime(call[2])), template.source)
+    if "date_string" in template.variables and "date_string" not in template.options:
+        source = re.sub(r"\bdate_string\b", "trained_date", source)  # Llama 3 would take the server's date
     return "".join(_settings(template)) + source
 
 
 def _settings(template: ChatTemplate) -> list[str]:
     """Statements that print nothing. A request may still overrule the variables that the server leaves to it."""
-    values = template.special | template.options
+    values = template.special | {"tools": None} | template.options  # to OLMo 3's, undefined tools are not none
     for name in ("bos_token", "eos_token"):
         if name in template.options or name not in values:
             values.setdefault(name, "")  # else the server takes some token of its own choice
