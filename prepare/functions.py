@@ -88,7 +88,9 @@ class UserFunction:
         except Preempted:
             raise
         except (Exception, SystemExit) as error:
-            raise InputError(f"{prefix}{self.flag} failed in {blame(error, self.path)}.") from error
+            names_the_folder = objects.is_reference(self.choice) and self.flag.endswith(".reward")
+            hint = " An edited reward is another run, unless output_dir names this one." if names_the_folder else ""
+            raise InputError(f"{prefix}{self.flag} failed in {blame(error, self.path)}.{hint}") from error
 
     def __call__(self, row: Any) -> Any:
         with self.blamed():

@@ -4,7 +4,9 @@ A reference is python:DIGEST/NAME. It is text, so it is saved and compared like 
 """
 
 import contextlib
+import dataclasses
 import inspect
+import io
 import re
 import uuid
 from collections.abc import Iterator, Mapping
@@ -60,12 +62,24 @@ def file_of(kind: type) -> Path:
         return Path(kind.__name__.lower())
 
 
-def cache_key(thing: Any) -> str:
-    """Of its code and of all the values that it can reach, which is stricter than its reference's digest."""
+def pickled(thing: Any) -> bytes:
+    """With the code of what no other process could import."""
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if value is dataclasses.MISSING:  # a copy of it would pass for each field's default_factory
+                return getattr, (dataclasses, "MISSING")
+            return super().reducer_override(value)
+
+    file = io.BytesIO()
+    Pickler(file).dump(thing)
+    return file.getvalue()
+
+
+def cache_key(thing: Any) -> str:
+    """Of its code and of all the values that it can reach, which is stricter than its reference's digest."""
     try:
-        pickled = cloudpickle.dumps(thing)
+        return storage.key(pickled(thing))
     except Exception:  # nothing tells whether it has changed, so nothing of it is reused
         return uuid.uuid4().hex
-    return storage.key(pickled)

@@ -310,6 +310,9 @@ def test_rewards_are_functions_and_eval_goes_without_them(fit, talker, capsys):
     scores = json.loads(command(capsys, "eval", outcome.folder, "--only", "val", "--grpo.reward", "rewards.py"))
     assert scores["reward"] == last["val_reward"]
 
+    fit(PAIRS, task=Grpo(reward=[reward(4)], **SAMPLING), output_dir=outcome.folder, max_steps=3, **keys)
+    assert "notice: --grpo.reward was" in capsys.readouterr().out
+
 
 def test_scorers_are_functions(fit, capsys):
     def letters(answer, expected):

@@ -97,15 +97,16 @@ def test_one_ranks_failure_is_raised_in_the_caller(llama, chats, capsys, what):
 
     @dataclass
     class Fail(Plugin):
+        rank: int = 1
         all_ranks = True
 
         def on_setup(self, run):
             Path(f"pid-{os.getpid()}").touch()
 
         def on_start(self, run):
-            if run.rank == 1 and what == "die":
+            if run.rank == self.rank and what == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if run.rank == 1:
+            if run.rank == self.rank:
                 raise Mine("only here")
 
     kind, message = (Mine, "^only here\nOn rank 1") if what == "raise" else (loratrain.RunError, "Rank 1 was killed")

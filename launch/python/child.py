@@ -7,7 +7,6 @@ import sys
 import traceback
 from pathlib import Path
 
-import cloudpickle
 import torch.distributed as dist
 
 from loratrain import InputError, RunError, redaction
@@ -19,6 +18,7 @@ from loratrain.launch.python.outcome import Outcome
 from loratrain.launch.python.ranks import CALL, ERROR, OUTCOME
 from loratrain.launch.python.this_rank import run_to_the_end
 from loratrain.plugins.export._formats import FORMATS
+from loratrain.prepare import objects
 
 
 def main(folder: Path) -> None:
@@ -56,7 +56,7 @@ def _report(error: BaseException, folder: Path) -> None:
     if not isinstance(error, RunError | KeyboardInterrupt):
         error.add_note(trace)
     try:
-        pickled = cloudpickle.dumps(error)
+        pickled = objects.pickled(error)
         pickle.loads(pickled)
     except Exception:
         pickled = pickle.dumps(RunError(trace))

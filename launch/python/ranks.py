@@ -62,11 +62,9 @@ def train_on(count: int, call: Call) -> Outcome:
 
 def _pickled(call: Call) -> bytes:
     """With the families and the export formats that the program itself has registered."""
-    import cloudpickle
-
     for reference, thing in (call.functions | call.plugins).items():
         try:
-            cloudpickle.dumps(thing)
+            objects.pickled(thing)
         except Exception as error:
             raise InputError(
                 f"{objects.name_in(reference)} cannot be sent to the ranks: {error}. Have it make what can't be "
@@ -74,8 +72,7 @@ def _pickled(call: Call) -> bytes:
             ) from error
     families = _registered("loratrain.families", "FAMILIES")
     formats = _registered("loratrain.plugins.export._formats", "FORMATS")
-    pickled: bytes = cloudpickle.dumps((call, families, formats))
-    return pickled
+    return objects.pickled((call, families, formats))
 
 
 def _registered(module: str, registry: str) -> dict[str, Any]:
