@@ -349,12 +349,17 @@ def test_all_weights_are_compared_with_the_model_that_they_began_as(base_run, ll
     "more",
     [
         "--quant.type nf4 --data.chat-template llama3 --lora.full-modules norm lm_head",
-        "--lora.tokens <new> --data.system <new>",
-        pytest.param("--quant.type nf4 --export.what model --lora.tokens <new>", marks=pytest.mark.slow),
+        "--lora.tokens {new} --data.system <99>",
+        pytest.param(
+            "--quant.type nf4 --export.what model --lora.tokens {new} --data.system <99>", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_base_answers_as_step_0_did(flags, capsys, more):
+    more = more.format(new=" ".join(f"<{number}>" for number in range(100)))
     run = train_here(*flags, "--plugins", "score", "--score.max-tokens", 16, *more.split())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(next(run.glob("*/tokenizer.json")).parent)
+    assert "<99>" not in more or tokenizer.convert_tokens_to_ids("<99>") >= 400, "past the base's own table"
     output, _ = evaluated(capsys, run, "--against-base", "--only", "val")
     assert answers_in(output["answers"], "base_answer") == answers_in(run / "answers/val-step-000000.jsonl")
     assert answers_in(output["answers"]) == answers_in(run / "answers/val-step-000002.jsonl")
