@@ -138,25 +138,29 @@ class Gguf:
 
     def write(self, parent: Path, network: Network, record: dict[str, Any], log: Log) -> None:
         """All of gguf/ or none of it. Types that are there from the same weights stay."""
+        from loratrain.plugins.export._modelfile_system import system_to_serve
+
         target = parent / FOLDER
+        system = system_to_serve(self.encoder, record, log)
         with _exports.replacing(target, log) as folder:
-            self._write_models(folder, network, log)
+            self._write_models(folder, network, system, log)
             if self.model_types:
-                self._write_modelfile(folder, record.get("system"), log)
+                self._write_modelfile(folder, system, log)
             if ADAPTER in self.types:
-                self._write_adapter(folder, network)
+                self._write_adapter(folder, network, system)
             if _exports.is_of_same_step(_exports.record_in(target), record):
                 _exports.carry_over(target, folder)
             _exports.write_format_record(folder, FOLDER, record, is_built_in=True)
 
-    def _write_models(self, folder: Path, network: Network, log: Log) -> None:
+    def _write_models(self, folder: Path, network: Network, system: str | None, log: Log) -> None:
         from loratrain.pretrained.gguf.model import write_model
 
         by_program = [file_type for file_type in self.model_types if file_type in _llama_quantize.TYPES]
         source = folder / file_name("f16")
 
         def write(file_type: str) -> None:
-            write_model(folder / file_name(file_type), network, self.converter, self.encoder, file_type, self.title)
+            path = folder / file_name(file_type)
+            write_model(path, network, self.converter, self.encoder, file_type, self.title, system)
 
         if by_program:  # first, so that a source that nobody asked for is gone before the other files take room
             log(f"Writing {', '.join(map(file_name, by_program))}, from {source.name}.")
@@ -170,18 +174,16 @@ class Gguf:
                 log(f"Writing {file_name(file_type)}.")
                 write(file_type)
 
-    def _write_modelfile(self, folder: Path, trained_system: str | None, log: Log) -> None:
+    def _write_modelfile(self, folder: Path, system: str | None, log: Log) -> None:
         from loratrain.plugins.export._modelfile import modelfile
 
         model_file = file_name(self.model_types[0])
-        text = modelfile(
-            model_file, self.encoder, self.encoder.data.system or trained_system, self.origin.settings, log
-        )
+        text = modelfile(model_file, self.encoder, system, self.origin.settings, log)
         (folder / MODELFILE).write_text(text, encoding="utf-8")
 
-    def _write_adapter(self, folder: Path, network: Network) -> None:
+    def _write_adapter(self, folder: Path, network: Network, system: str | None) -> None:
         from loratrain.pretrained.gguf.adapter import write_adapter
         from loratrain.pretrained.gguf.vocabulary_template import chat_templates
 
         write_adapter(folder / file_name(ADAPTER), network, self.converter, self.title)
-        (folder / TEMPLATE).write_text(chat_templates(self.encoder)["default"], encoding="utf-8")
+        (folder / TEMPLATE).write_text(chat_templates(self.encoder, system)["default"], encoding="utf-8")

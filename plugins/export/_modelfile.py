@@ -15,7 +15,6 @@ from loratrain.prepare.model_config import text_settings
 from loratrain.pretrained.gguf.rope import parameters_of
 from loratrain.pretrained.gguf.vocabulary import adds_bos, is_gemma4, stop_ids
 from loratrain.pretrained.gguf.vocabulary_template import prompt_text
-from loratrain.redaction import hidden
 
 Log = Callable[[str], None]
 OLLAMA_CONTEXT = 4096  # its smallest default; it cuts longer prompts without a word
@@ -28,12 +27,6 @@ def modelfile(model_file: str, encoder: Encoder, system: str | None, config: dic
 
     def notice(text: str) -> None:
         log(printable(f"notice: {text}"))
-
-    if system and hidden(system) != system:
-        notice("the system prompt holds a secret, so the Modelfile leaves it out. Send it with each chat.")
-        system = None
-    elif system and not encoder.data.system:
-        log(printable(f"The Modelfile's system prompt is the text that every training row opens with: {system[:60]!r}"))
 
     lines = [f"FROM ./{model_file}"]
     if is_gemma4(config):

@@ -22,7 +22,13 @@ FILE_TYPES = {
 
 
 def write_model(
-    path: Path, network: Network, converter: Converter, encoder: Encoder, file_type: str, title: str
+    path: Path,
+    network: Network,
+    converter: Converter,
+    encoder: Encoder,
+    file_type: str,
+    title: str,
+    system: str | None = None,
 ) -> None:
     """Merges in fp32, and rounds once, to `file_type`. Of a model with a tower, this is the text model."""
     writer = gguf.GGUFWriter(None, converter.architecture)
@@ -33,7 +39,7 @@ def write_model(
     for key, value in converter.metadata().items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{converter.architecture}.{key}", value, kind)
-    add_vocabulary(writer, encoder, network.shape.vocabulary)
+    add_vocabulary(writer, encoder, network.shape.vocabulary, system)
 
     has_own_head = network.has_own_head()
     tensors = converter.tensors(_merged_by_our_names(network), has_own_head)

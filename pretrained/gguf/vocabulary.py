@@ -13,6 +13,7 @@ from tokenizers import normalizers
 from loratrain import InputError
 from loratrain.pretrained.gguf.vocabulary_kinds import SPACE, Unsupported, kind_of, steps
 from loratrain.pretrained.gguf.vocabulary_template import chat_templates, prompt_text
+from loratrain.redaction import hidden
 
 if TYPE_CHECKING:
     import gguf
@@ -33,9 +34,13 @@ PHI3_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 def check_vocabulary(encoder: Encoder) -> None:
     """Refuses a tokenizer with which llama.cpp would give other tokens than training did."""
     Vocabulary(encoder)
+    if hidden(repr(encoder.options)) != repr(encoder.options):
+        raise InputError(
+            "--export.gguf would save a secret of --data.chat-options in its chat template. Leave one out."
+        )
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int, system: str | None = None) -> None:
     """`size` is the number of rows in the embedding. Call it after `add_name`: the name changes how llama.cpp reads."""
     vocabulary = Vocabulary(encoder)
     tokens, types = vocabulary.tokens_and_types(size)
@@ -49,7 +54,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int) -> None
         writer.add_token_scores(vocabulary.scores(tokens))
         writer.add_add_space_prefix(vocabulary.adds_space)
     _add_special_ids(writer, encoder, size)
-    writer.add_chat_template([{"name": name, "template": text} for name, text in chat_templates(encoder).items()])
+    templates = chat_templates(encoder, system)
+    writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
     earlier = writer.kv_data[0].pop("general.name", None)
     writer.add_name(vocabulary.model_name(earlier.value if earlier else ""))
@@ -106,7 +112,10 @@ class Vocabulary:
         self.tokenizer = encoder.tokenizer
         self.description = json.loads(self.tokenizer.backend.to_str())
         self.merges: list[list[str]] = self.description["model"].get("merges", [])
-        self.prompt = prompt_text(encoder, PROBE)
+        try:
+            self.prompt = prompt_text(encoder, PROBE)
+        except InputError:  # it takes one question only
+            self.prompt = prompt_text(encoder, PROBE[:1])
         try:
             self.kind = kind_of(self.description)
             if encoder.template is None and len(self.tokenizer.opening) > 1:
@@ -156,13 +165,13 @@ class Vocabulary:
 
         tokens = [f"[no token {id}]" for id in range(size)]
         types: list[int] = [TokenType.UNUSED] * size
-        hidden = self._hidden_tokens()
+        control = self._control_tokens()
         runs = self._whitespace_runs()
         for token, id in (self.description["model"]["vocab"] | self.tokenizer.added).items():
             if id >= size:
                 continue  # the model has no row for it
             tokens[id] = token
-            if token in hidden:
+            if token in control:
                 types[id] = TokenType.CONTROL
             elif not self.kind.is_byte_level and BYTE_TOKEN.fullmatch(token):
                 types[id] = TokenType.BYTE
@@ -172,7 +181,7 @@ class Vocabulary:
                 types[id] = TokenType.USER_DEFINED
         return tokens, types
 
-    def _hidden_tokens(self) -> set[str]:
+    def _control_tokens(self) -> set[str]:
         """llama-server leaves control tokens out of an answer. So only those that frame a turn are marked as such."""
         stops = self.encoder.stop_tokens()
         named = self.tokenizer.special.values()

@@ -26,17 +26,28 @@ def prompt_text(encoder: Encoder, messages: list[Message]) -> str:
     return template.render(messages, tools, prompt=True)
 
 
-def chat_templates(encoder: Encoder) -> dict[str, str]:
-    """By name."""
-    templates = {name: _as_trained(template) for name, template in encoder.templates.items()}
-    return {"default": PLAIN} | templates
+def chat_templates(encoder: Encoder, system: str | None = None) -> dict[str, str]:
+    """By name. A chat that has no system prompt gets `system`."""
+    turns = [{"role": "system", "content": system}] if system else []
+    templates = {"default": "".join(_default_system(turns)) + PLAIN}
+    for name, template in encoder.templates.items():
+        statements = _settings(template) + _default_system(template.dialect(turns))
+        # After a statement, Jinja would drop a line break that opens the template.
+        preamble = "".join(statements) + "{{ '' }}" if statements else ""
+        templates[name] = preamble + _with_the_trained_date(template)
+    return templates
 
 
-def _as_trained(template: ChatTemplate) -> str:
+def _default_system(turns: list[Message]) -> list[str]:
+    has_none = "messages and messages[0]['role'] not in ['system', 'developer']"
+    return [f"{{% if {has_none} %}}{{% set messages = {_literal(turns)} + messages %}}{{% endif %}}"] if turns else []
+
+
+def _with_the_trained_date(template: ChatTemplate) -> str:
     source = TODAY.sub(lambda call: _literal(PINNED_DATE.strftime(call[2])), template.source)
     if "date_string" in template.variables and "date_string" not in template.options:
         source = re.sub(r"\bdate_string\b", "trained_date", source)  # Llama 3 would take the server's date
-    return "".join(_settings(template)) + source
+    return source
 
 
 def _settings(template: ChatTemplate) -> list[str]:
@@ -60,8 +71,6 @@ def _settings(template: ChatTemplate) -> list[str]:
         elif name not in GIVEN_BY_THE_SERVER:
             statement = f"{{% if {name} is not defined %}}{statement}{{% endif %}}"
         statements.append(statement)
-    if statements:
-        statements.append("{{ '' }}")  # after a statement, Jinja would drop a line break that opens the template
     return statements
 
 
