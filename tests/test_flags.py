@@ -34,7 +34,7 @@ TRIED = """
 : speed.kernels=triton
 : data.max_length=30 data.max_samples=9 data.shuffle=false data.seed=1 data.chat_template=llama3 data.system=yes
 : data.stream=true data.val_path=pairs.csv data.test_path=pairs.csv data.path=pairs.csv split.val=0.5 split.test=0.5
-: export.what=both memory.limit_gb=0.01 clock.save_minutes=1e-9 clock.limit_minutes=1e-9
+: export.what=both export.gguf=f16 memory.limit_gb=0.01 clock.save_minutes=1e-9 clock.limit_minutes=1e-9
 lora.r=0: optim.type=adamw8bit export.dtype=fp16
 max_steps=None: epochs=0.3
 quant.type=nf4: quant.double=false quant.compute_dtype=bf16

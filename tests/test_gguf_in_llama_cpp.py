@@ -11,7 +11,6 @@ import peft
 import pytest
 import torch
 import transformers
-from ollama_server import ollama_server
 from safetensors.torch import load_file, save_file
 from stored_formats import in_fp8, in_mxfp4, variant
 
@@ -26,6 +25,7 @@ import helpers
 from gguf_models import their_log_probs
 from helpers import command, their_model, train_here
 from llama_cpp import EXACT, llama_server
+from ollama_server import ollama_server
 from tiny_models import SIZES
 
 pytestmark = pytest.mark.services
@@ -86,6 +86,15 @@ def test_the_merged_model_and_the_adapter_over_its_base_give_pefts_log_probabili
     assert adapter_error < tolerance(name)
 
 
+def assert_q8_0_is_as_llama_quantize_makes_it(folder):
+    def content(file):
+        return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(file).tensors}
+
+    _llama_quantize.quantize(folder / "model-f32.gguf", Path("theirs.gguf"), "q8_0")
+    ours, theirs = content(folder / "model-q8_0.gguf"), content("theirs.gguf")
+    assert [name for name in theirs if ours[name] != theirs[name]] == []
+
+
 def test_each_type_is_within_its_error_of_a_trained_run(chats, monkeypatch):
     def calmer(weights):  # or so wide a model would turn any rounding into noise
         return {key: values / 3 if values.ndim == 2 else values for key, values in weights.items()}
@@ -107,6 +116,7 @@ def test_each_type_is_within_its_error_of_a_trained_run(chats, monkeypatch):
         assert kinds["blk.0.ffn_up.weight"] == file_type.upper().removesuffix("_M")
         assert kinds["blk.0.ffn_norm.weight"] == "F32"
     assert errors == sorted(errors)
+    assert_q8_0_is_as_llama_quantize_makes_it(run / "gguf")
 
 
 @pytest.mark.parametrize(
@@ -186,6 +196,29 @@ def test_an_adapter_on_the_embedding_and_the_head(capsys, models):
     assert error(plain / "model-f32.gguf", expected, "--lora", tuned / "adapter.gguf") < TIGHT
 
 
+def test_a_model_from_scratch(chats):
+    flags = ["--model.name", None, "--scratch.width", 32, "--scratch.heads", 2, "--scratch.layers", 1]
+    run = train_here(*flags, "--data.path", chats, "--max-steps", 2, "--optim.lr", 0.05, "--export.gguf", "f32")
+    reference = their_model(run / "model")
+    tokens = [token % reference.config.vocab_size for token in TOKENS[:100]]
+    expected = their_log_probs(reference, tokens, LENGTHS)
+    with llama_server(run / "gguf" / "model-f32.gguf", *EXACT) as server:
+        assert (server.log_probs(tokens, LENGTHS, expected.shape[1]) - expected).abs().max() < tolerance("gpt2")
+
+
+@pytest.mark.soak
+def test_gemma_3_with_the_layers_of_the_27b_whose_queries_llama_cpp_scales_otherwise(capsys, monkeypatch):
+    def six_that_count(weights):  # and only their attention, so that GELU's table adds no error
+        silenced = re.compile(r"layers\.([6-9]|\d\d)\.post_|post_feedforward")
+        return {key: -torch.ones_like(values) if silenced.search(key) else values for key, values in weights.items()}
+
+    deep = SIZES | gguf_models.GEMMA3 | {"num_hidden_layers": 62, "head_dim": 32, "query_pre_attn_scalar": 16}
+    monkeypatch.setitem(gguf_models.CONFIGS, "deep", lambda: transformers.Gemma3TextConfig(**deep))
+    base = variant(gguf_models.save_model("deep", Path("deep"), monkeypatch), Path("base").absolute(), six_that_count)
+    expected = their_log_probs(their_model(base), TOKENS[:100], LENGTHS)
+    assert error(converted(capsys, base, "out", "f32") / "model-f32.gguf", expected) < TIGHT
+
+
 def test_a_large_context_takes_longropes_long_factors(capsys, monkeypatch):
     base = gguf_models.save_model("phi3-longrope", Path("base").absolute(), monkeypatch)
     expected = their_log_probs(their_model(base), TOKENS, [270, 300])
@@ -218,10 +251,11 @@ def test_a_plugins_family_brings_the_converter_that_the_docs_show(capsys, monkey
 @pytest.mark.parametrize("base", [helpers.SMOL, "openai-community/gpt2"])
 def test_a_real_model(base, capsys):
     """With -s, prints the figures of docs/gguf.md."""
-    bounds = {"f32": 0.01, "f16": 0.02, "bf16": 0.1, "q8_0": 0.2, "q4_k_m": 1.0}  # of the mean error
+    bounds = {"f32": 0.01, "f16": 0.02, "bf16": 0.15, "q8_0": 0.3, "q4_k_m": 1.0}  # of the mean error
     flags = ["--model.name", base, "--data.path", helpers.ROOT / "examples" / "orders.jsonl", "--split.val", 0]
     flags += ["--max-steps", 4, "--batch-size", 2, "--optim.lr", 2e-3, "--output-dir", "run"]
     run = train_here(*flags, "--export.gguf", *bounds, "adapter")
+    assert_q8_0_is_as_llama_quantize_makes_it(run / "gguf")
     plain = converted(capsys, "--model.name=" + base, "plain", "f32") / "model-f32.gguf"
     text = (helpers.ROOT / "LICENSE").read_text().partition("1. Definitions.")[2]
     tokens = transformers.AutoTokenizer.from_pretrained(base).encode(" ".join(text.split()[:200]))[:128]

@@ -80,7 +80,7 @@ class Converter:
     def __init__(self, family: Family, shape: Architecture) -> None:
         self.config = family.config
         self.shape = shape
-        self.model = skeleton(shape)
+        self.model: Any = skeleton(shape)
         self.attentions = {layer: mixer for layer, mixer in enumerate(shape.mixers) if isinstance(mixer, Attention)}
 
     def notices(self) -> list[str]:

@@ -70,7 +70,6 @@ def divisors(rope: Rope) -> Tensor:
 
 def _longrope(short: Rope, long: Rope) -> StoredRope:
     keys = {
-        "rope.scaling.type": "longrope",
         "rope.scaling.original_context_length": short.long_after,
         "rope.scaling.attn_factor": float(short.gain),
     }

@@ -17,7 +17,7 @@ PROJECTIONS = ("attention.q", "attention.k", "attention.v", "attention.out", "ml
 class Llama(Converter):
     architecture = "llama"
     biased: ClassVar[Collection[str]] = PROJECTIONS
-    rope_kinds: ClassVar[Collection[str]] = ("linear", "yarn", "factors", "longrope")
+    rope_kinds: ClassVar[Collection[str]] = ("linear", "yarn", "factors")
 
     def parts(self, module: str, layer: Any) -> list[Part]:
         if module not in ("attention.q", "attention.k"):
