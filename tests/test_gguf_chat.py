@@ -80,7 +80,7 @@ OTHERS = {
     "phi4-mini": Family("phi3-longrope", "o200k", "phi4_mini", ("<|endoftext|>", "<|end|>"), context=256),
     "olmo3": Family("olmo3-four", "olmo3", "olmo3_instruct", ("<|endoftext|>", "<|im_end|>")),
     "gemma4-everything": Family("gemma4-everything", "gemma", "gemma4", GEMMA4_STOPS, "<bos>"),
-    "gemma4-dense": Family("gemma4-dense", "gemma", "gemma4_v2", GEMMA4_STOPS, "<bos>"),
+    "gemma4-dense": Family("gemma4-dense", "gemma", "gemma4_v7", GEMMA4_STOPS, "<bos>"),
     "gemma4-thinking": Family("gemma4-dense", "gemma", "gemma4", GEMMA4_STOPS, "<bos>", ("enable_thinking=true",)),
 }
 FAMILIES = [pytest.param(family, id=name, marks=pytest.mark.services) for name, family in IN_CI.items()]

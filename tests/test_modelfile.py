@@ -129,6 +129,7 @@ def test_users_text_reaches_ollama_unchanged(system, ollama, create):
     assert "can't hold the stop token" in create(encoder, system)
     assert ollama.prompt("tuned", TURNS[:3]) == prompt_text(encoder, [SYSTEM | {"content": system}, *TURNS[:3]])
     assert ollama.prompt("tuned", [SYSTEM, *TURNS[:3]]) == prompt_text(encoder, [SYSTEM, *TURNS[:3]])
+    assert ollama.prompt("tuned", TURNS[1:5]) == ollama.prompt("tuned", TURNS[2:5])  # as when it cuts a long chat
     parameters = ollama.ask("/api/show", {"model": "tuned"})["parameters"].splitlines()
     expected = [["repeat_penalty", "1"], ["stop", json.dumps(stops[0])], ["temperature", "0"]]
     assert sorted(line.split(maxsplit=1) for line in parameters) == expected

@@ -123,7 +123,7 @@ class GoTemplate:
             "    {{- if $last }}",
             *_indented(self._by_system(lambda frame: self._literal(frame.ending)), 3),
             "    {{- end }}",
-            '  {{- else if eq .Role "assistant" }}',
+            '  {{- else if and (eq .Role "assistant") (not $first) }}',  # Ollama may cut a long chat before a reply
             *_indented(self._by_system(lambda frame: self._literal(frame.before_reply)), 2),
             *_indented([THINKING] if self._drops_earlier_reasoning() else [], 2),
             f"    {self._text('assistant', '.Content')}",

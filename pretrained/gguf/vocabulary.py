@@ -142,7 +142,7 @@ class Vocabulary:
                 return adds_space, strips
         raise Unsupported("treats the spaces beside this chat template's special tokens in a way of its own")
 
-    def _read_as_llama_cpp(self, text: str, adds_space: bool, strips: bool) -> list[str]:
+    def _read_as_llama_cpp(self, text: str, adds_space: bool, strips: bool) -> list[str | None]:
         reader = tokenizers.Tokenizer(self.tokenizer.backend.model)
         if self.kind.is_byte_level:
             reader.pre_tokenizer = self.tokenizer.backend.pre_tokenizer
@@ -240,7 +240,7 @@ class Vocabulary:
         model = self.description["model"]
         if model["ignore_merges"] == self.kind.ignore_merges:
             return []
-        merging = tokenizers.models.BPE(model["vocab"], list(map(tuple, self.merges)))
+        merging = tokenizers.models.BPE(model["vocab"], [(left, right) for left, right in self.merges])
         words = [token for token in model["vocab"] if token not in self.tokenizer.added]
         return [self.tokenizer.decode([model["vocab"][word]]) for word in words if len(merging.tokenize(word)) > 1]
 
