@@ -16,9 +16,11 @@ if [[ ${1:-} =~ ^(services|long)$ ]]; then
     use_venv "$root/tests/requirements-services.txt"
     source tests/programs.sh
     # Three at a time, since much of it is waiting.
-    exec "$python" -m pytest --numprocesses 3 --dist loadfile -m "${1/long/slow or services}" "${@:2}"
+    exec "$python" -m pytest --numprocesses 3 --dist loadfile -m "(${1/long/slow or services}) and not soak" "${@:2}"
 elif [[ ${1:-} =~ ^(slow|soak)$ ]]; then
     [ "$1" = slow ] || use_venv "$root/tests/requirements-soak.txt"
+    programs=${LORATRAIN_VENV:-$PWD/.venv}/programs # llama.cpp and Ollama, which `services` has installed
+    export PATH=$PATH:$programs/bin:$programs/conda/bin
     exec "$python" -m pytest -m "$@"
 fi
 

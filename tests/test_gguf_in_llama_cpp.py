@@ -292,8 +292,16 @@ def as_ollama_reads(name, config):
     return config
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("name", [*gguf_models.FIRST, *gguf_models.OTHERS])
+WITH_KEYS_FOR_OLLAMA = ("mistral3", "gemma3-six")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in WITH_KEYS_FOR_OLLAMA else pytest.mark.soak)
+        for name in gguf_models.FIRST + gguf_models.OTHERS
+    ],
+)
 def test_ollama_computes_the_same(name, ollama, capsys, monkeypatch):
     """It has an engine of its own for many families, which reads some keys by other names. Its cache is in fp16."""
     base = gguf_models.save_model(name, Path("base").absolute(), monkeypatch)
