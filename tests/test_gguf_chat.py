@@ -80,7 +80,7 @@ OTHERS = {
     "phi4-mini": Family("phi3-longrope", "o200k", "phi4_mini", ("<|endoftext|>", "<|end|>"), context=256),
     "olmo3": Family("olmo3-four", "olmo3", "olmo3_instruct", ("<|endoftext|>", "<|im_end|>")),
     "gemma4-everything": Family("gemma4-everything", "gemma", "gemma4", GEMMA4_STOPS, "<bos>"),
-    "gemma4-dense": Family("gemma4-dense", "gemma", "gemma4_v7", GEMMA4_STOPS, "<bos>"),
+    "gemma4-dense": Family("gemma4-dense", "gemma", "gemma4_v2", GEMMA4_STOPS, "<bos>"),
     "gemma4-thinking": Family("gemma4-dense", "gemma", "gemma4", GEMMA4_STOPS, "<bos>", ("enable_thinking=true",)),
 }
 FAMILIES = [pytest.param(family, id=name, marks=pytest.mark.services) for name, family in IN_CI.items()]
@@ -169,3 +169,15 @@ def assert_same_log_probs(ollama, encoder, folder, architecture):
     ids = [*encoder.tokenizer.opening, *encoder.tokenizer.encode(text).ids][-length:]
     theirs = gguf_models.their_log_probs(helpers.their_model(folder, config=config), ids, [length])
     assert found == pytest.approx(theirs[0].topk(10).values.tolist(), abs=0.05)
+
+
+@pytest.mark.soak
+def test_ollama_opens_the_reply_of_a_large_gemma4_as_its_template_does(ollama, tmp_path, monkeypatch, capsys):
+    base = save_base(
+        Family("gemma4-dense", "gemma", "gemma4_v7", GEMMA4_STOPS, "<bos>"), tmp_path / "base", monkeypatch
+    )
+    helpers.command(capsys, "merge", base, "--export.gguf", "f32", "--output-dir", "converted")
+    ollama.create("tuned", "converted/gguf/Modelfile")
+    ours = prompt_text(encoder_of(base), [OWN_SYSTEM, *LONG_CHAT])
+    assert ours.endswith("<channel|>")
+    assert ollama.prompt("tuned", [OWN_SYSTEM, *LONG_CHAT]) == ours
