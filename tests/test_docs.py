@@ -25,7 +25,7 @@ from helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.name != "github-actions.yaml"]
 OTHER_PROGRAMS = "--nproc-per-node --node-rank --max-restarts --signals-to-handle --signal --build-arg"
-OTHER_PROGRAMS += " --rehearse --gather-wheels --figures"
+OTHER_PROGRAMS += " --rehearse --gather-wheels --figures --chat-template-file"
 LAUNCHERS = r"(?:python|torchrun .*) (?:train\.py|-m loratrain\.train)|bash launch/local\.sh(?: \d)?|sbatch .*\.sbatch"
 
 
