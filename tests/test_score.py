@@ -134,7 +134,7 @@ def score(answer, expected):
 """
 
 
-@pytest.mark.parametrize("metric", ["mine", pytest.param("val_mine", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("metric", ["mine", pytest.param("val_mine", marks=pytest.mark.soak)])
 def test_a_score_chooses_the_checkpoints_and_stops_early(flags, metric):
     Path("mine.py").write_text(SCRIPTED)
     flags = [*flags, "--max-steps", 9, "--eval-every", 1, "--save-every", 1, "--early-stop.patience", 2]
@@ -148,7 +148,7 @@ def test_a_score_chooses_the_checkpoints_and_stops_early(flags, metric):
 
 def test_the_test_rows_are_answered_by_the_exported_weights_and_trackers_get_the_scores(flags, base_run):
     Path("diary.py").write_text(DIARY)
-    worst = ["--plugins", "export_best", "--export-best.metric", "exact", "--export-best.mode", "min"]
+    worst = ["--plugins", "export_best", "--export-best.metric", "val_exact", "--export-best.mode", "min"]
     run = train_here(*flags, *SCORED, *worst, "--plugins", "./diary.py", "--max-steps", 9, "--eval-every", 3)
     scores = curve(run, "val_exact")
     step = 3 * scores.index(min(scores[1:]), 1)
@@ -230,7 +230,9 @@ def test_an_answer_ends_at_the_models_last_position(llama, data):
     assert curve(run, "val_answers_cut_off")[0] == 1
 
 
-@pytest.mark.parametrize("more", [["--data.stream"], ["--task", "dpo"], ["--task", "grpo"]], ids=str)
+@pytest.mark.parametrize(
+    "more", [["--data.stream"], pytest.param(["--task", "dpo"], marks=pytest.mark.soak), ["--task", "grpo"]], ids=str
+)
 def test_other_objectives_and_streams_ask_the_same(flags, trained, more):
     if "--task" in more:
         turns = [row["messages"] for row in ROWS["val"]]
@@ -295,9 +297,10 @@ def test_answers_are_never_data_and_replace_nobodys_file(flags, run, llama, caps
     with pytest.raises(InputError, match="answers is where the answers would be saved"):
         train_here(*flags, *SCORED, "--output-dir", "mine")
 
-    first = Path(evaluated(capsys, run)[0]["answers"])
+    few = ["--score.max-rows", 1, "--score.max-tokens", 2]
+    first = Path(evaluated(capsys, run, *few)[0]["answers"])
     first.write_text("with my notes")
-    assert evaluated(capsys, run)[0]["answers"] == "run/answers/eval-test-2.jsonl"
+    assert evaluated(capsys, run, *few)[0]["answers"] == "run/answers/eval-test-2.jsonl"
     train_here(*flags, "--output-dir", run, "--fresh")
     assert (run / "earlier-1/answers/eval-test.jsonl").read_text() == "with my notes"
     assert not (run / "answers").exists()
@@ -351,7 +354,7 @@ def test_all_weights_are_compared_with_the_model_that_they_began_as(base_run, ll
         "--quant.type nf4 --data.chat-template llama3 --lora.full-modules norm lm_head",
         "--lora.tokens {new} --data.system <99>",
         pytest.param(
-            "--quant.type nf4 --export.what model --lora.tokens {new} --data.system <99>", marks=pytest.mark.slow
+            "--quant.type nf4 --export.what model --lora.tokens {new} --data.system <99>", marks=pytest.mark.soak
         ),
     ],
 )
@@ -421,19 +424,20 @@ def test_a_report_of_several_runs_fills_the_best_cells_of_a_run_whose_best_is_it
 
 
 @pytest.mark.slow
-def test_the_answers_are_the_same_on_two_ranks_under_each_backend(flags, trained, tmp_path):
+def test_the_answers_are_the_same_on_two_ranks_under_each_backend(flags, tmp_path):
     zero3 = {"stage": 3, "stage3_param_persistence_threshold": 0}
     Path("zero3.json").write_text(json.dumps({"zero_optimization": zero3}))
     backends = {"ddp": [], "fsdp": [], "deepspeed": ["--deepspeed.config", "zero3.json"]}
-    flags = [*flags, *SCORED, "--max-steps", 20, "--micro-tokens", 200]
-    flags += ["--score.at-a-time", 5]  # three batches, so one rank runs out
+    flags = [*flags, *SCORED, "--data.test-path", "--score.max-tokens", 24]
+    alone = train_here(*flags)
+    flags += ["--micro-tokens", 100, "--score.at-a-time", 5]  # three batches, so one rank runs out
     many_runs(
         2, tmp_path, [[*flags, "--backend", name, *more, "--output-dir", name] for name, more in backends.items()]
     )
     for name in backends:
-        for path in (trained / "answers").glob("*.jsonl"):
-            assert saved(Path(name, "answers", path.name)) == saved(path), name
-        assert curve(name, "val_exact") == curve(trained, "val_exact")
+        for file in ("answers/val-step-000000.jsonl", "answers/val-step-000002.jsonl"):
+            assert saved(Path(name, file)) == saved(alone / file), name
+        assert curve(name, "val_exact") == curve(alone, "val_exact")
 
 
 @pytest.mark.slow
