@@ -81,7 +81,7 @@ def _as_json(row: Any) -> str:
 
 
 def is_table(value: Any) -> bool:
-    return _is_a(value, "pandas", "DataFrame") or _is_a(value, "datasets", "Dataset") or _is_arrow(value)
+    return is_a(value, "pandas", "DataFrame") or is_a(value, "datasets", "Dataset") or _is_arrow(value)
 
 
 def is_a_message(value: Any) -> bool:
@@ -100,9 +100,9 @@ def rows_in(rows: Any, what: str) -> Iterator[Any]:
 
 
 def _as_they_are(rows: Any, what: str) -> Iterable[Any]:
-    if _is_a(rows, "pandas", "DataFrame"):
+    if is_a(rows, "pandas", "DataFrame"):
         return _of_frame(rows, what)
-    if _is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom":  # a transform is applied row by row
+    if is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom":  # a transform is applied row by row
         tables = rows.with_format("arrow").iter(batch_size=1000)  # this follows select, shuffle and filter
         batches = (batch for table in tables for batch in table.to_batches())
         return (row for _, row in arrow_files.entries(rows.features.arrow_schema, batches, what, 0))
@@ -121,7 +121,7 @@ def _of_frame(frame: Any, what: str) -> Iterator[dict[str, Any]]:
     return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 
 
-def _is_a(value: Any, library: str, kind: str) -> bool:
+def is_a(value: Any, library: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 
 

@@ -1,55 +1,58 @@
 """What makes a function or a task the same one, in this process and in the next: it names the run's folder.
 
-That is its code, and the plain values and the user's other code that it reads. What it changes as it runs, such as a
+That is its code, and the values and the user's other code that it reads. What it changes as it runs, such as a
 counter or a list of its calls, is left out, or the same call would not find its run again. So is where it stands.
 """
 
-import dis
+import argparse
+import collections
+import datetime
 import enum
 import functools
+import hashlib
 import inspect
+import numbers
+import operator
 import re
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from loratrain.prepare import storage
+from loratrain.launch.python.changes import CHANGING_METHODS, Changes, steps_in
+from loratrain.prepare import in_memory, storage
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
-COMPOUND = (list, dict, functools.partial, MethodType, FunctionType, type)
-CHANGING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
-CHANGING_METHODS |= {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
-CONSTRUCTORS = ("__init__", "__post_init__")
+PLAIN = (
+    *(type(None), numbers.Number, str, bytes, range, slice, PurePath, enum.Enum, np.generic, np.ufunc),
+    *(datetime.date, datetime.time, datetime.timedelta, operator.itemgetter, operator.attrgetter),
+)
+COMPOUND = (
+    *(list, collections.deque, dict, np.ndarray, SimpleNamespace, argparse.Namespace),
+    *(functools.partial, MethodType, BuiltinMethodType, FunctionType, type),
+)
 LIBRARY = re.compile(rf"^({re.escape(sysconfig.get_path('stdlib'))}|<frozen )|/(site|dist)-packages/")
 
 
 def digest(thing: Any) -> str:
-    first = _Description(set())
-    first.of_all(thing)  # to learn what all of its code changes
-    return storage.key(_Description(first.changed).of_all(thing))
-
-
-def changed_attributes(kind: type) -> set[str]:
-    """Those that its methods change after it is made."""
-    methods = [member for base in kind.__mro__ for member in vars(base).values() if isinstance(member, FunctionType)]
-    return {name for method in methods for name in _changed_by(method.__code__)}
+    changes = Changes()
+    _Description(changes).of_all(thing)  # to learn what all of its code changes
+    return storage.key(_Description(changes).of_all(thing))
 
 
 class _Description:
     """As nested tuples and lists of text. Each object is described once, and wherever it occurs it is its number."""
 
-    def __init__(self, changed: set[str]) -> None:
-        self.changed = changed  # names of variables and attributes
+    def __init__(self, changes: Changes) -> None:
+        self.changes = changes
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}  # by id
 
     def of_all(self, root: Any) -> list[Any]:
-        self._number(root)
-        return [self._of_object(thing) for thing in self.objects]  # which grows meanwhile
+        of_root = self.of(root)
+        return [of_root, *map(self._of_object, self.objects)]  # which grow meanwhile
 
     def _number(self, thing: Any) -> int:
         if id(thing) not in self.numbers:
@@ -72,34 +75,50 @@ class _Description:
             return self.of(value.fget)
         if isinstance(value, staticmethod | classmethod):
             return self.of(value.__func__)
-        if wrapped := not isinstance(value, COMPOUND) and inspect.getattr_static(value, "__wrapped__", None):
-            return self.of(wrapped)  # as by functools.cache
-        if isinstance(value, COMPOUND) or _is_users(type(value)):
+        if isinstance(value, COMPOUND) or _is_from_pandas(value):
             return self._number(value)
-        return type(value).__name__  # a model, an array or a client, say
+        if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+            return self.of(wrapped)  # as by functools.cache
+        if _is_users(type(value)):
+            return self._number(value)
+        return type(value).__name__  # a model, a tensor or a client, say
 
     def _of_object(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if _is_from_pandas(value):
+            return storage.key(value.to_csv())
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype.str, self._of_content(value)
+        if isinstance(value, list | collections.deque):
             return [self.of(item) for item in value]
         if isinstance(value, dict):
             return [(self.of(key), self.of(item)) for key, item in value.items()]
         if isinstance(value, functools.partial):
-            return self._number(value.func), self.of(value.args), self._of_named(value.keywords)
+            return self.of(value.func), self.of(value.args), self._of_variables(value.keywords)
         if isinstance(value, MethodType):
             return self.of(value.__func__), self.of(value.__self__)
+        if isinstance(value, BuiltinMethodType):  # such as max, or a pattern's search
+            return value.__qualname__, None if value.__name__ in CHANGING_METHODS else self.of(value.__self__)
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, type):
             return self._of_class(value)
-        return self._of_class(type(value)), self._of_named(getattr(value, "__dict__", {}))
+        return self._of_class(type(value)), self._of_attributes(_attributes_of(value))
 
-    def _of_named(self, values: Mapping[str, Any]) -> Any:
-        return [(name, self.of(value)) for name, value in sorted(values.items()) if name not in self.changed]
+    def _of_content(self, array: np.ndarray) -> Any:
+        if array.dtype.hasobject:
+            return self.of(tuple(array.flat))
+        return None if isinstance(array, np.memmap) else hashlib.sha256(array.tobytes()).digest()  # that is a file
+
+    def _of_variables(self, values: Mapping[str, Any]) -> Any:
+        return [(name, self.of(value)) for name, value in sorted(values.items()) if not self.changes.cover(name, value)]
+
+    def _of_attributes(self, values: Mapping[str, Any]) -> Any:
+        return self._of_variables({f".{name}": value for name, value in values.items()})
 
     def _of_function(self, function: FunctionType) -> Any:
         """A library's counts by its name, so that an update changes nothing, and by the values that it closes over."""
         code = function.__code__
-        self.changed |= _changed_by(code)
+        self.changes.add(code)
         values = dict(function.__kwdefaults__ or {})
         parameters = code.co_varnames[: code.co_argcount]
         values |= zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
@@ -108,68 +127,62 @@ class _Description:
                 values[name] = cell.cell_contents
             except ValueError:  # it has no value yet
                 continue
-        if LIBRARY.search(code.co_filename) or _is_ours(function):
-            return function.__qualname__, self._of_named(values)
-        read = {step.argval for inner in _with_inner(code) for step in _steps(inner) if step.opname == "LOAD_GLOBAL"}
-        values |= {name: function.__globals__[name] for name in read if name in function.__globals__}
-        return self.of(code), self._of_named(values)
+        if LIBRARY.search(code.co_filename) or _is_ours(function.__module__):
+            return function.__qualname__, self._of_variables(values)
+
+        steps = list(steps_in(code))
+        read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        values |= {name: function.__globals__[name] for name in read & function.__globals__.keys()}
+        attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        in_modules = self._of_modules([value for _, value in sorted(values.items())], attributes)
+        return self.of(code), self._of_variables(values), self._of_attributes(vars(function)), in_modules
+
+    def _of_modules(self, values: Iterable[Any], attributes: set[str]) -> Any:
+        """What a function reads in those of `values` that are the user's own modules, as in settings.THRESHOLD."""
+        modules = list(filter(_is_users_module, values))
+        parts = []
+        for module in modules:  # which grow meanwhile
+            read = {name: vars(module)[name] for name in sorted(attributes & vars(module).keys())}
+            modules += [value for value in read.values() if _is_users_module(value) and value not in modules]
+            constant = {name: value for name, value in read.items() if not self.changes.cover(name, value)}
+            parts.append(self._of_attributes(constant))
+        return parts
 
     def _of_class(self, kind: type) -> Any:
-        self.changed |= changed_attributes(kind)
+        self.changes.add_methods(kind)
         parts: list[Any] = [kind.__name__]
         for base in filter(_is_users, kind.__mro__):
             own = {name: value for name, value in vars(base).items() if callable(value) or not name.startswith("__")}
-            parts.append(self._of_named(own))
+            parts.append(self._of_attributes(own))
+            parts += [self.of(value.func) for value in own.values() if isinstance(value, functools.cached_property)]
         return parts
 
 
-def _is_ours(thing: Any) -> bool:
-    return str(thing.__module__).startswith("loratrain.")
+def _attributes_of(instance: Any) -> dict[str, Any]:
+    members = [member for base in filter(_is_users, type(instance).__mro__) for member in vars(base).values()]
+    slots = [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
+    return {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
+
+
+def _is_from_pandas(value: Any) -> bool:
+    return in_memory.is_a(value, "pandas", "DataFrame") or in_memory.is_a(value, "pandas", "Series")
+
+
+def _is_ours(module: str | None) -> bool:
+    return str(module).partition(".")[0] == "loratrain"
+
+
+def _is_users_module(value: Any) -> bool:
+    if not isinstance(value, ModuleType) or _is_ours(value.__name__):
+        return False
+    file = vars(value).get("__file__")
+    return bool(file) and not LIBRARY.search(str(file))
 
 
 def _is_users(kind: type) -> bool:
     if kind.__module__ == "__main__":
         return True
     try:
-        return not _is_ours(kind) and not LIBRARY.search(inspect.getfile(kind))
+        return not _is_ours(kind.__module__) and not LIBRARY.search(inspect.getfile(kind))
     except (TypeError, OSError):  # its module has no file
         return any(isinstance(member, FunctionType) for member in vars(kind).values())
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    """With its lambdas, comprehensions and inner functions."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
-
-
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
-
-
-def _changed_by(function: CodeType) -> set[str]:
-    """The names that it assigns to, and those that it changes in place: `calls` in calls.append(x) or calls[x] = 1."""
-    if function.co_name in CONSTRUCTORS:
-        return set()
-    names = set()
-    for code in _with_inner(function):
-        steps = _steps(code)
-        changes_at = {_start_of(step) for step in steps if _changes_in_place(step)}
-        for step in steps:
-            assigns = step.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
-            is_changed_in_place = step.opname.startswith("LOAD_") and _start_of(step) in changes_at
-            if assigns or is_changed_in_place:
-                names.add(str(step.argval))
-    return names
-
-
-def _changes_in_place(step: dis.Instruction) -> bool:
-    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return step.argval in CHANGING_METHODS
-    return step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")
-
-
-def _start_of(step: dis.Instruction) -> object:
-    """An expression and the name that it begins with start at the same place in the source."""
-    return step.positions and (step.positions.lineno, step.positions.col_offset)

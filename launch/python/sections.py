@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from loratrain import InputError
-from loratrain.launch.python.digest import changed_attributes
+from loratrain.launch.python.changes import assigned_attributes
 from loratrain.plugins import Plugin, Task, _finding
 from loratrain.plugins.trackers._tracker import Tracker
 from loratrain.prepare import objects
@@ -44,7 +44,7 @@ def settings_in(instance: Any) -> dict[str, Any]:
     """The types of the fields that count as its settings: those that a flag could set, and that it does not change."""
     fields = getattr(instance, "__dataclass_fields__", {})
     left_out = {name for name, spec in fields.items() if not spec.init or not spec.repr}
-    left_out |= changed_attributes(type(instance))
+    left_out |= assigned_attributes(type(instance))
     return {
         name: kind
         for name, kind in _types_in(type(instance)).items()
@@ -56,6 +56,7 @@ def section_for(plugin: Any, undo: contextlib.ExitStack) -> type:
     """For an instance, a dataclass of its settings which, when it is called, sets those and returns that instance."""
     if isinstance(plugin, type):
         return plugin
+    undo.callback(_forget_cached, plugin)
 
     def the_instance(cls: type, **values: Any) -> Any:
         for name, value in values.items():
@@ -71,6 +72,14 @@ def section_for(plugin: Any, undo: contextlib.ExitStack) -> type:
         metadata = own[name].metadata if name in own else None  # its limits
         fields.append((name, kind, dataclasses.field(default_factory=current, metadata=metadata)))
     return dataclasses.make_dataclass(type(plugin).__name__, fields, namespace={"__new__": the_instance})
+
+
+def _forget_cached(plugin: Any) -> None:
+    """What a base class of ours has worked out from this call's settings, such as Score's scorers."""
+    for base in type(plugin).__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, functools.cached_property) and base.__module__.startswith("loratrain."):
+                vars(plugin).pop(name, None)
 
 
 def _is_a_section(kind: type) -> bool:
