@@ -86,6 +86,7 @@ class Run:
     base_checksum: Checksum | None = field(default=None, kw_only=True)  # on rank 0, of a base that has files
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after every on_end
     owns_process: bool = field(default=True, kw_only=True)  # not under loratrain.fit: never exit, and leave nothing set
+    is_a_call: bool = field(default=False, kw_only=True)  # of loratrain.fit, also in a rank that it has started
     end: Callable[[str], None] = field(init=False)  # writes result.json and calls on_end, for a plugin that must exit
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from loratrain.checkpoint import finding, saving
 from loratrain.checkpoint.folder import RunFolder
 from loratrain.checkpoint.format import FORMAT_VERSION, Checkpoint, Progress, State, path_of
 from loratrain.checkpoint.identity import Identity, fingerprints_of, labels_in
-from loratrain.plugins import Hooks, Plugin, Run
+from loratrain.plugins import Hooks, Plugin, Run, _ended
 from loratrain.plugins.export import reason_to_export
 from loratrain.prepare.storage import as_json, cache_root, sha256
 from loratrain.pretrained import Network, fingerprint
@@ -77,6 +77,7 @@ def find(run: Run, folder: RunFolder) -> tuple[Checkpoint | None, str | None]:
     ended = start.ended
     if ended is None:
         return start.checkpoint, None
+    _ended.check_settings(run, ended["settings"])
     if start.checkpoint is None:
         run.step = ended["step"]
         run.result = {key: value for key, value in ended.items() if key != "settings"}

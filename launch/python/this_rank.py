@@ -17,6 +17,7 @@ def run_to_the_end(config: Config, store: dist.Store, owns_process: bool) -> Out
     """The same on every rank."""
     run = train.join(config, store)
     run.owns_process = owns_process
+    run.is_a_call = True
     trainer = train.Trainer(run)
     try:
         status = trainer()
