@@ -29,6 +29,7 @@ from loratrain.arguments import parse
 from loratrain.launch.python.digest import digest
 from loratrain.plugins import Plugin
 from loratrain.plugins.ranking.early_stop import EarlyStop
+from loratrain.plugins.score import Score
 from loratrain.plugins.tasks.grpo import Grpo
 from loratrain.plugins.tasks.sft import Sft
 from loratrain.prepare import in_memory
@@ -183,6 +184,8 @@ class Misspelt(Plugin):
         ({"rows": []}, "data.path has no rows"),
         ({"rows": pd.DataFrame()}, "data.path has no rows"),
         ({"rows": {"train": ROWS}}, "got a dict. Take one split"),
+        ({"data.paths": pd.DataFrame(ROWS)}, 'data.paths takes no rows. Give them as data={"path": rows}'),
+        ({"task": None}, "task is None"),
         ({"rows": iter(ROWS)}, "got a list_iterator"),
         ({"rows": [ROWS[0], 3]}, "data.path, row 2: it is a int"),
         ({"rows": [{"text": "a", "image": object()}]}, "row 1: image holds a value of type object"),
@@ -283,6 +286,25 @@ def test_the_users_own_instances_get_the_calls(fit, capsys):
     assert peek(fit, plugins=[Watch], watch={"stop": 3}).config.watch == Watch(stop=3)
 
 
+def test_a_run_that_has_ended_is_not_passed_off_as_one_with_other_settings(fit, llama, capsys):
+    watch = Watch()
+    outcome = fit(plugins=[watch])
+    assert fit(plugins=[watch, "keep_best"], log_every=2) == outcome
+    for keys, change in [
+        ({"plugins": [watch], "max_steps": 1}, "--max-steps was 2, and is now 1"),
+        ({"plugins": [Watch(stop=1)]}, "--watch.stop was 99, and is now 1; the plugin watch has other code or values"),
+        ({"plugins": ["score"]}, "the plugin watch is left out; the plugin score is new"),
+    ]:
+        with pytest.raises(InputError, match=f"has ended, with other settings: {change}"):
+            fit(**keys)
+    assert helpers.result(outcome.folder) == outcome.result
+
+    rows = helpers.write_rows("rows.jsonl", ROWS)
+    flags = ["--model.name", llama, "--data.path", rows, "--max-steps", 2, "--batch-size", 4]
+    train_here(*flags, "--output-dir", outcome.folder)
+    assert "not trained or validated again: the plugin watch is left out.\nNothing to do" in capsys.readouterr().out
+
+
 def test_rewards_are_functions_and_eval_goes_without_them(fit, talker, capsys):
     Path("rewards.py").write_text("def long(completion):\n    return len(completion) / 3")
     keys = {"model": {"name": talker}, "split": {"val": 0.2}}
@@ -325,18 +347,31 @@ def test_scorers_are_functions(fit, capsys):
     assert json.loads(command(capsys, "eval", outcome.folder, "--plugins", "score"))["exact"] == last["val_exact"]
 
 
+def test_a_plugin_that_is_used_again_goes_by_its_new_settings(fit):
+    class Mine(Score):
+        def on_setup(self, run):
+            raise Seen([scorer.name for scorer in self.scorers])
+
+    mine = Mine()
+    for name in ("exact", "number"):
+        with pytest.raises(Seen, match=name):
+            fit(plugins=[mine], mine={"by": name})
+
+
 def test_a_task_is_an_object_and_no_cache_outlives_a_change_to_it(fit, capsys):
-    state = np.array([1])  # which its digest does not see, and the cache's key must
+    state = torch.tensor([1])  # which its digest does not see, and the cache's key must
 
     class Scaled(Sft):
         def example(self, row, encoder):
-            return super().example(row | {"response": " cat" * state[0]}, encoder)
+            return super().example(row | {"response": " cat" * int(state[0])}, encoder)
 
     def keep(row):
-        return len(row["prompt"]) > state[0] * 7
+        return len(row["prompt"]) > int(state[0]) * 7
 
     outcome = fit(PAIRS, task=Scaled)
     assert fit(PAIRS, task=Scaled()) == outcome
+    with pytest.raises(InputError, match="has ended, with other settings: --task was"):
+        fit(PAIRS, task=type("Scaled", (Scaled,), {"edited": True}), output_dir=outcome.folder)
     assert json.loads(command(capsys, "eval", outcome.folder))["rows"] == len(PAIRS)
     fit(PAIRS, {"filter": keep})
     state[0] = 2
@@ -365,6 +400,34 @@ def test_a_digest_follows_the_code_and_what_it_reads():
 @pytest.mark.parametrize(
     "source",
     [
+        "import argparse\nA = argparse.Namespace(n=N, seen=[])\nf = lambda: A.seen.append(A.n)",
+        "import numpy\nA = numpy.array([N])\nf = lambda: A",
+        "import pandas\nA = pandas.DataFrame({'a': [[N]]})\nf = lambda: A",
+        "import decimal\nA = decimal.Decimal(N)\nf = lambda: A",
+        "A = (min, max)[N]\nf = lambda: A",
+        "import re\nA = re.compile(str(N)).search\nf = lambda: A",
+        "import operator\nf = operator.itemgetter(N)",
+        "class C:\n  __slots__ = ['n']\nA = C()\nA.n = N\nf = lambda: A.n",
+        "import types\nm = types.ModuleType('m')\nm.__file__, m.n = 'm.py', N\nf = lambda: m.n",
+        "class F:\n  def __call__(s, x):\n    n = s.n\n    return lambda: n\nf = F()\nf.n = N",
+        "words = [N]\ndef g(x):\n  words = []\n  words.append(x)\nf = lambda x: (g(x), words)",
+        "import functools\nclass F:\n  n = functools.cached_property(lambda s: N)\nf = F()",
+        "text = str(N)\nf = lambda: text.split().pop()",
+    ],
+)
+def test_a_digest_sees_a_value_wherever_it_is_kept(source):
+    first, again, other = (digest(defined(source, N=number)) for number in (0, 0, 1))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import numpy\nn = numpy.zeros(1)\ndef f(x): n[0] += 1",
+        "import types\nA = types.SimpleNamespace(n=0, all=[])\ndef f(x): A.n += 1; A.all.append(x)",
+        "import functools as t\nclass F:\n  n = t.cached_property(lambda s: 1)\n  def __call__(s, x): s.n\nf = F()",
+        "seen = []\nlog = seen.append\nf = lambda x: log(x)",
+        "def make(n):\n  def f(x):\n    nonlocal n\n    n += 1\n  return f\nf = make(0)",
         "n = 0\ndef f(x):\n  global n\n  n += 1",
         "seen, by = [], {}\nf = lambda x: (seen.append(x), by.setdefault(x, []).append(1))",
         "memo = {}\ndef f(x):\n  memo[x] = f",
@@ -386,7 +449,7 @@ def test_a_digest_of_code_that_all_calls_all_else_is_quick():
 
 
 def test_functions_with_one_digest_stay_apart(fit):
-    rewards = [functools.partial(np.dot, np.array([n])) for n in (1, 2)]
+    rewards = [functools.partial(torch.dot, torch.tensor([n])) for n in (1, 2)]
     assert len(set(peek(fit, plugins=["score"], score={"by": rewards}).config.score.by)) == 2
 
 
@@ -437,8 +500,9 @@ def test_generate_gives_the_answers_of_transformers_and_peft(llama, unbroken, ca
     chats = [helpers.chat(*turns)["messages"] for turns in (["the cat"], ["a dog", "yes", "red tree"], ["no"])]
     expected = [their_answer(reference, chat, llama) for chat in chats]
     command(capsys, "merge", unbroken / "adapter", "--output-dir", "lr=1", "--export.dtype", "fp32")
+    shutil.copytree(unbroken, "${NOT_SET}")
     base = loratrain.load(model={"name": llama}, max_tokens=12)
-    for folder in (unbroken, unbroken / "adapter", "lr=1"):
+    for folder in ("${NOT_SET}", unbroken / "adapter", "lr=1"):
         model = loratrain.load(folder, batch_size=2)
         assert model.generate(["the cat", chats[1], {"prompt": "no"}], max_tokens=12) == expected
     assert base.generate(chats) != expected
@@ -461,6 +525,7 @@ def test_generate_draws_by_its_seed_and_checks_its_input(unbroken):
         (lambda: model.generate("a", max_tokens=0), "max_tokens must be at least 1"),
         (lambda: model.generate(["a", None]), "Prompt 2: it is missing"),
         (lambda: model.generate(3), "takes a string"),
+        (lambda: model.generate(pd.DataFrame(PAIRS).iloc[0]), "may be a row or a column"),
         (lambda: model.predict("a"), "no head"),
         (lambda: loratrain.load("nowhere/at/all"), "nowhere"),
         (lambda: loratrain.load(unbroken, seed=1), "seed has no effect"),

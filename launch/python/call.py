@@ -69,6 +69,8 @@ class CallReader(contextlib.ExitStack):
                 raise InputError(f"config must be a YAML file's path, not a {type(file).__name__}. Give keys as keys.")
             self.call.argv += ["--config", os.path.join(os.curdir, os.path.expanduser(file))]  # noqa: PTH111, PTH118
 
+        if "task" in given and given["task"] is None:
+            raise InputError("task is None. Name one, or leave it out for sft.")
         named = [item for key in ("task", "plugins") for item in _items(given.get(key, [])) if _is_a_name(item)]
         self.taken = {*dir(Config()), "config", "help", *DEFAULT_PLUGINS, *_finding.built_in(Plugin)}
         self.taken |= {key_of(os.path.basename(name).removesuffix(".py")) for name in named}  # noqa: PTH119
@@ -85,6 +87,10 @@ class CallReader(contextlib.ExitStack):
             return None
         if key in ROWS:
             return self._sources(key, value)
+        if _are_rows(value):
+            raise InputError(
+                f'{key} takes no rows. Give them as data={{"path": rows}}, or as its val_path or test_path.'
+            )
         if key == "task":
             return self._plugin(key, value)
         if key == "plugins":
@@ -110,7 +116,9 @@ class CallReader(contextlib.ExitStack):
         if _is_a_name(value) and os.fspath(value):
             return [Verbatim(os.fspath(value))]
         if not isinstance(value, list | tuple):
-            hint = "Take one split of it" if isinstance(value, Mapping) else "Make it one of these"
+            hint = "Make it one of these"
+            if isinstance(value, Mapping):
+                hint = "Take one split of it, or make a DataFrame of its columns"
             raise InputError(
                 f"{key} takes paths, a list of dicts, a DataFrame, an Arrow table or a Dataset, and got "
                 f"{'nothing' if _is_a_name(value) else f'a {type(value).__name__}'}. {hint}."

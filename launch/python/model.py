@@ -23,7 +23,7 @@ from loratrain.launch.python import torch_state
 from loratrain.plugins import Run, _loading
 from loratrain.plugins.tasks._labelled import CHATS, check_kind
 from loratrain.prepare import in_memory
-from loratrain.prepare.arguments import TYPE_NAMES
+from loratrain.prepare.arguments import TYPE_NAMES, Verbatim
 from loratrain.prepare.layouts import Columns, Conversation, asked
 from loratrain.prepare.values import to_row
 
@@ -48,7 +48,8 @@ class Model:
         if folder is None:
             config = parse(argv, PROG, GenerateConfig, beside=beside)
         else:
-            config = trained.parse_for_folder(folder, argv, PROG, GenerateConfig, _with_its_plugins(folder, beside))
+            keys = {"model.adapter": Verbatim(folder), **_with_its_plugins(folder, beside)}
+            config = trained.parse_for_folder(folder, argv, PROG, GenerateConfig, keys)
         if given := [key for key in NOT_FOR_LOAD if key in beside.keys]:
             raise InputError(f"{given[0]} has no effect in load. Give it to the model's generate or predict.")
         config.data.path = ()  # the rows that it was trained on need not be there any more
@@ -162,6 +163,8 @@ def _as_items(inputs: Any, what: str) -> tuple[list[Any], bool]:
     """Texts, and rows with plain values. Also whether it was one input, and no list of them."""
     if in_memory.is_table(inputs):
         return list(in_memory.rows_in(inputs, what)), False
+    if in_memory.is_a(inputs, "pandas", "Series") and any(isinstance(name, str) for name in inputs.index):
+        raise InputError(f"{what}: a Series with names may be a row or a column. Give its .to_dict() or its .tolist().")
     is_one = isinstance(inputs, str | Mapping) or _is_a_chat(inputs)
     if not is_one and (isinstance(inputs, bytes | set) or not isinstance(inputs, Iterable)):
         raise InputError(f"{what} takes a string, a chat, a row, or a list of these, not a {type(inputs).__name__}.")

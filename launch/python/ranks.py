@@ -105,9 +105,8 @@ def _follow(ranks: list[jobs.Job], heard: list[int]) -> jobs.Job | None:
                 print(decoder.decode(log.read()), end="", flush=True)
             if not first_to_fail:
                 failed = [rank for rank in ranks if rank.process.returncode]
-                first_to_fail = min(
-                    failed, key=lambda rank: rank.process.returncode, default=None
-                )  # one killed, if any
+                # One that was killed has a negative status, and is the cause of the others' failures.
+                first_to_fail = min(failed, key=lambda rank: rank.process.returncode, default=None)
                 failed_at = time.monotonic()
             waited = time.monotonic() - failed_at
             if not running or heard.count(signal.SIGINT) > 1 or waited > KILL_SECONDS:
