@@ -6,7 +6,7 @@ import gguf
 import pytest
 import transformers
 
-from loratrain.plugins.export._modelfile_engine import OWN_ENGINE, engine_notices
+from loratrain.plugins.export._modelfile.engine import OWN_ENGINE, engine_notices
 from loratrain.pretrained.gguf.vocabulary import Vocabulary
 from loratrain.pretrained.gguf.vocabulary_template import prompt_text
 

@@ -8,7 +8,7 @@ import transformers
 
 from loratrain import InputError, redaction
 from loratrain.plugins.export._modelfile import modelfile
-from loratrain.plugins.export._modelfile_system import system_record, system_to_serve
+from loratrain.plugins.export._system_prompt import system_record, system_to_serve
 from loratrain.pretrained.gguf.vocabulary import check_vocabulary
 from loratrain.pretrained.gguf.vocabulary_template import chat_templates, prompt_text
 

@@ -179,7 +179,7 @@ class Export(Plugin):
 def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     """How the result was made: the content of its loratrain.json."""
     from loratrain.checkpoint.format import read_state
-    from loratrain.plugins.export._modelfile_system import system_record
+    from loratrain.plugins.export._system_prompt import system_record
 
     record = {
         "format_version": 1,

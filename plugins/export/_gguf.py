@@ -117,7 +117,7 @@ class Gguf:
             ) from None
 
     def tell_of_limits(self, log: Log) -> None:
-        from loratrain.plugins.export._modelfile_engine import engine_notices
+        from loratrain.plugins.export._modelfile.engine import engine_notices
         from loratrain.pretrained.gguf.vocabulary import Vocabulary
 
         notices = self.converter.notices()
@@ -138,7 +138,7 @@ class Gguf:
 
     def write(self, parent: Path, network: Network, record: dict[str, Any], log: Log) -> None:
         """All of gguf/ or none of it. Types that are there from the same weights stay."""
-        from loratrain.plugins.export._modelfile_system import system_to_serve
+        from loratrain.plugins.export._system_prompt import system_to_serve
 
         target = parent / FOLDER
         system = system_to_serve(self.encoder, record, log)

@@ -7,8 +7,8 @@ from typing import Any
 
 from loratrain import printable
 from loratrain.families._rope import original_length
-from loratrain.plugins.export._modelfile_gemma4 import renderer_lines
-from loratrain.plugins.export._modelfile_template import Frame, GoTemplate, find_frame, made_up_chat, padded
+from loratrain.plugins.export._modelfile.gemma4 import renderer_lines
+from loratrain.plugins.export._modelfile.template import Frame, GoTemplate, find_frame, made_up_chat, padded
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.messages import Message
 from loratrain.prepare.model_config import text_settings

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loratrain import printable
-from loratrain.plugins.export._modelfile_template import SYSTEM, find_frame
+from loratrain.plugins.export._modelfile.template import SYSTEM, find_frame
 from loratrain.prepare.dataset import Dataset, Rows
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.turn_ends import OTHER, QUESTION, any_of
