@@ -17,10 +17,10 @@ from loratrain.checkpoint.format import Checkpoint, State, listed
 from loratrain.checkpoint.identity import FINGERPRINTS
 from loratrain.config import Config
 from loratrain.prepare.hub import Repository
-from loratrain.prepare.outputs import ANSWERS, ANSWERS_INDEX
+from loratrain.prepare.outputs import ANSWERS, ANSWERS_INDEX, SYSTEM_PROMPT
 from loratrain.prepare.storage import NO_ROOM, write_json, write_text
 
-RESULTS = ("result.json", "adapter", "model")
+RESULTS = ("result.json", "adapter", "model", SYSTEM_PROMPT)
 RUN_FILES = ("config.yaml", "metrics.jsonl", "report.html", "checkpoints", "profile", *RESULTS)
 COMPLETE = ("finished", "early_stopped", "approved", "rejected")
 LOCK_SECONDS = 2  # a run that was just killed may take a moment to let go

@@ -16,7 +16,7 @@ import yaml
 
 from loratrain import InputError
 from loratrain.prepare.origin import RECORD
-from loratrain.prepare.outputs import ANSWERS_INDEX, SETTINGS, first_bytes
+from loratrain.prepare.outputs import ANSWERS_INDEX, SETTINGS, SYSTEM_PROMPT, first_bytes
 
 EXPORTS = ("adapter", "model")
 OPENINGS = {  # what is left to know a damaged file by
@@ -57,11 +57,11 @@ def format_folders(folder: Path) -> list[str]:
 
 
 def is_ours(path: Path) -> bool:
-    """For one of NAMES, profile/, or a format's folder."""
+    """For one of NAMES, SYSTEM_PROMPT, profile/, or a format's folder."""
     if path.name in OPENINGS:
         return _is_our_file(path)
     if not path.is_dir():
-        return False
+        return path.name == SYSTEM_PROMPT
     if (path / RECORD).is_file() and path.name in (*EXPORTS, *format_folders(path.parent)):
         return True
     if (path / ANSWERS_INDEX).is_file():

@@ -59,7 +59,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(f"Also: {', '.join(str(parent / name) for name in exporter.formats)}")
     if gguf:
         with naming_a_full_disk(parent):
-            gguf.write(parent, network, origin.training_record(), run.log)
+            gguf.write(parent, network, origin.training_record(), _run_folder(origin), run.log)
         print(_gguf.commands(types, parent / _gguf.FOLDER))
 
 
@@ -79,6 +79,14 @@ def _target(config: Config, origin: Origin, only_converts: bool = False) -> Path
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"--output-dir {folder} is not empty. Choose another.")
     return folder
+
+
+def _run_folder(origin: Origin) -> Path:
+    """That of the export or the checkpoint which is merged. One that was moved has only its own."""
+    source = (origin.adapter or origin.base).folder.absolute()
+    if source.parent.name == "checkpoints":
+        return source.parents[1]
+    return source.parent if source.name in ownership.EXPORTS else source
 
 
 def warn_of_an_edited_base(origin: Origin) -> None:

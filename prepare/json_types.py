@@ -26,6 +26,7 @@ TYPES: dict[str, dict[str, tuple[type, ...]]] = {
         "target_modules": (list, str, NoneType),
         "modules_to_save": (list, NoneType),
     },
+    "loratrain-system-prompt.json": {"system": (str,), "opening": (str,)},
     "loratrain.json": {
         "vocabulary": (int,),
         "quant": (dict,),

@@ -9,7 +9,7 @@ from pathlib import Path
 # A run, a sweep or a model may share its folder with the user's files, so there only these names are ours.
 IN_A_RUN = re.compile(
     r"config\.yaml|metrics\.jsonl|result\.json|report\.html|reference-\w+\.bin|(earlier|rejected)-\d+"
-    r"|checkpoints|adapter|model|profile|pipeline|tensorboard|wandb"
+    r"|checkpoints|adapter|model|profile|pipeline|tensorboard|wandb|loratrain-system-prompt\.json"
 )
 IN_A_SWEEP = re.compile(r"sweep\.(json|svg)|ranking\.(json|txt)|best\.yaml|report\.html|trial-\d+(\.json|\.log)?")
 IN_A_MODEL = re.compile(
@@ -18,6 +18,7 @@ IN_A_MODEL = re.compile(
 )
 ANSWERS = "answers"  # the score plugin's folder
 ANSWERS_INDEX = "loratrain-answers.json"
+SYSTEM_PROMPT = "loratrain-system-prompt.json"  # the one that a run's rows share
 # A folder with one of these is all an adapter, a checkpoint, an item in a store, or sampled answers.
 MARKERS = ("adapter_config.json", "checkpoint.json", "loratrain.json", "loratrain-claim.json", ANSWERS_INDEX)
 # A run's config.yaml has all of these keys, and one that a user wrote hardly does.

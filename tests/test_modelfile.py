@@ -1,6 +1,7 @@
 """The Modelfile, and the template in the GGUF file: both servers print the prompt that was trained."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import transformers
 
 from loratrain import InputError, redaction
 from loratrain.plugins.export._modelfile import modelfile
-from loratrain.plugins.export._system_prompt import system_record, system_to_serve
+from loratrain.plugins.export._system_prompt import save_shared, shared_by, system_to_serve
+from loratrain.prepare.outputs import SYSTEM_PROMPT
 from loratrain.pretrained.gguf.vocabulary import check_vocabulary
 from loratrain.pretrained.gguf.vocabulary_template import chat_templates, prompt_text
 
@@ -180,9 +182,12 @@ def test_no_secret_is_written(monkeypatch, load):
     monkeypatch.setattr(redaction, "_variables", {"SHOP_KEY"})
     dataset = load([helpers.chat("a", "b")], "--data.system", "The key is planted-shop-secret.")
     said = []
-    assert system_record(dataset) == {}
-    assert system_to_serve(dataset.encoder, {}, said.append) is None
+    assert system_to_serve(dataset.encoder, {}, Path(), said.append) is None
     assert "holds a secret" in said[0]
+    dataset = load([helpers.chat("a", "b") | {"system": "The key is planted-shop-secret."}])
+    assert shared_by(dataset.train, dataset.encoder)
+    save_shared(Path(), dataset.train, dataset.encoder)
+    assert not Path(SYSTEM_PROMPT).exists()
     with pytest.raises(InputError, match="would save a secret"):
         check_vocabulary(encoder_with("smollm2", chat_options=["key=planted-shop-secret"]))
 
@@ -197,7 +202,8 @@ def test_the_system_prompt_that_all_rows_share_is_found(template, tokenizer, key
 
     def found(*systems):
         rows = [helpers.chat(f"{number} cats", "Yes") | {"system": text} for number, text in enumerate(systems)]
-        return system_record(load(rows, model=base))
+        dataset = load(rows, model=base)
+        return shared_by(dataset.train, dataset.encoder)
 
     text = "Take orders.\n\nAnswer in  JSON, café 日本."
     assert found(text, text, text) == {key: text}
@@ -208,15 +214,44 @@ def test_the_system_prompt_that_all_rows_share_is_found(template, tokenizer, key
 
 def test_an_opening_that_may_be_part_of_the_question_is_only_mentioned():
     said = []
-    assert system_to_serve(encoder_with("gemma3"), {"opening": "Sort this:"}, said.append) is None
+    Path(SYSTEM_PROMPT).write_text(json.dumps({"opening": "Sort this:"}))
+    assert system_to_serve(encoder_with("gemma3"), {}, Path(), said.append) is None
     assert "'Sort this:'" in said[0]
 
 
-def test_merge_gives_the_modelfile_the_system_prompt_of_the_rows(llama, capsys):
+def test_the_system_prompt_of_the_rows_reaches_merge_and_stays_out_of_what_is_shared(llama, capsys):
     example = helpers.ROOT / "examples" / "orders.jsonl"
     rows = [json.loads(line) for line in example.read_text().splitlines()[:4]]
     file = helpers.write_rows("rows.jsonl", rows)
-    helpers.train_here("--model.name", llama, "--data.path", file, "--max-steps", 1, "--output-dir", "run")
+    system = rows[0]["messages"][0]["content"]
+    flags = ["--model.name", llama, "--data.path", file, "--max-steps", 1, "--output-dir", "run"]
+    Path("store").mkdir()
+    helpers.train_here(*flags, "--export.what", "both", "--plugins", "folder_store", "--folder-store.path", "store")
     Path(file).unlink()
-    helpers.command(capsys, "merge", "run", "--export.gguf", "f16")
-    assert f'\nSYSTEM """{rows[0]["messages"][0]["content"]}"""\n' in Path("run/gguf/Modelfile").read_text()
+
+    def holders(*folders):
+        files = [file for folder in folders for file in Path(folder).rglob("*") if file.is_file()]
+        assert files
+        return sorted(file.name for file in files if system[:20].encode() in file.read_bytes())
+
+    def merged(source, *flags):
+        shutil.rmtree("out", ignore_errors=True)
+        helpers.command(capsys, "merge", source, "--export.gguf", "f16", "--output-dir", "out", *flags)
+        return holders("out")
+
+    assert holders("store") == []
+    assert holders("run") == [SYSTEM_PROMPT]
+    assert merged("run") == ["Modelfile", "model-f16.gguf"]
+    assert f'\nSYSTEM """{system}"""\n' in Path("out/gguf/Modelfile").read_text()
+    assert merged("run", "--data.system", "") == []
+    shutil.copytree("run/adapter", "alone")
+    assert merged("alone") == []
+    assert merged("alone", "--data.system", system) == ["Modelfile", "model-f16.gguf"]
+
+
+def test_an_adapter_keeps_the_system_prompt_that_was_a_setting():
+    def served(typed):
+        return system_to_serve(encoder_with("smollm2"), {"settings": {"data": {"system": typed}}}, Path(), print)
+
+    assert served("Be brief.") == "Be brief."
+    assert served("Sell ${PRODUCT}.") is None

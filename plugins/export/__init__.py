@@ -75,9 +75,12 @@ class Export(Plugin):
 
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain.plugins import _loading
+        from loratrain.plugins.export._system_prompt import save_shared
 
         origin, encoder = run.origin, run.dataset.encoder
         record = _record(run, checkpoint)
+        if "head" not in record:
+            save_shared(run.folder, run.dataset.train, encoder)
         has_adapter = (checkpoint / "adapter_config.json").exists()
         wanted = self.folders(has_adapter)
         if "adapter" in wanted:
@@ -101,7 +104,7 @@ class Export(Plugin):
             self.write_formats(run.folder, result, record, run.log)
         try:
             if self.gguf_types:  # last, so that its failure costs no other export
-                self.gguf_files(run).write(run.folder, network, record, run.log)
+                self.gguf_files(run).write(run.folder, network, record, run.folder, run.log)
         except RunError as error:
             raise RunError(
                 f"No GGUF was written: {error} {run.folder / wanted[0]} is complete, and the next start exports "
@@ -179,7 +182,6 @@ class Export(Plugin):
 def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     """How the result was made: the content of its loratrain.json."""
     from loratrain.checkpoint.format import read_state
-    from loratrain.plugins.export._system_prompt import system_record
 
     record = {
         "format_version": 1,
@@ -194,7 +196,7 @@ def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     head = run.task.head(run)
     if head and head.classifies:
         record["head"] = head.settings()
-    return record | system_record(run.dataset) | {"checksums": run.result.get("checksums", {})}
+    return record | {"checksums": run.result.get("checksums", {})}
 
 
 def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:

@@ -136,12 +136,12 @@ class Gguf:
         for text in notices:
             log(printable(f"notice: {text}"))
 
-    def write(self, parent: Path, network: Network, record: dict[str, Any], log: Log) -> None:
+    def write(self, parent: Path, network: Network, record: dict[str, Any], run_folder: Path, log: Log) -> None:
         """All of gguf/ or none of it. Types that are there from the same weights stay."""
         from loratrain.plugins.export._system_prompt import system_to_serve
 
         target = parent / FOLDER
-        system = system_to_serve(self.encoder, record, log)
+        system = system_to_serve(self.encoder, record, run_folder, log)
         with _exports.replacing(target, log) as folder:
             self._write_models(folder, network, system, log)
             if self.model_types:

@@ -3,51 +3,74 @@
 import functools
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loratrain import printable
 from loratrain.plugins.export._modelfile.template import SYSTEM, find_frame
-from loratrain.prepare.dataset import Dataset, Rows
+from loratrain.prepare.dataset import Rows
+from loratrain.prepare.encoding import read_json
 from loratrain.prepare.examples import Encoder
-from loratrain.prepare.turn_ends import OTHER, QUESTION, any_of
+from loratrain.prepare.outputs import SYSTEM_PROMPT
+from loratrain.prepare.storage import write_json
+from loratrain.prepare.turn_ends import OTHER, any_of
 from loratrain.pretrained.gguf.vocabulary_template import prompt_text
-from loratrain.redaction import hidden
+from loratrain.redaction import VARIABLE, hidden
 
-MOST_ROWS = 10_000  # that are compared, spread evenly over the data
+Log = Callable[[str], None]
+MOST_ROWS = 1000  # that are compared, spread evenly over the data
 SHOWN = 60  # characters, in a message
 
 
-def system_record(dataset: Dataset) -> dict[str, str]:
-    """For loratrain.json, since `merge` has no rows."""
-    given = dataset.encoder.data.system
-    found = {"system": given} if given else _shared_by(dataset.train, dataset.encoder)
-    return {key: text for key, text in found.items() if hidden(text) == text}
+def save_shared(run_folder: Path, rows: Rows, encoder: Encoder) -> None:
+    """For `merge`, which has no rows. It is the rows' own text, so it stays out of the exports, which get shared."""
+    found = {} if encoder.data.system else shared_by(rows, encoder)
+    if found and all(hidden(text) == text for text in found.values()):
+        write_json(run_folder / SYSTEM_PROMPT, found)
+    else:
+        (run_folder / SYSTEM_PROMPT).unlink(missing_ok=True)
 
 
-def system_to_serve(encoder: Encoder, record: dict[str, Any], log: Callable[[str], None]) -> str | None:
-    """--data.system, or else the one of `system_record`."""
-    system: str | None = encoder.data.system or record.get("system")
+def system_to_serve(encoder: Encoder, record: dict[str, Any], run_folder: Path, log: Log) -> str | None:
+    """--data.system as it is now or as `record` has it, or else the one of `save_shared`. An empty one means none."""
+    file = run_folder / SYSTEM_PROMPT
+    shared = read_json(file) if file.is_file() else {}
+    candidates = (encoder.data.system, _given_in_training(record), shared.get("system"))
+    system = next((text for text in candidates if text is not None), None)
     if system and hidden(system) != system:
         log("notice: the system prompt holds a secret, so gguf/ leaves it out. Send it with each chat.")
         return None
     if system:
         log(
-            printable(f"In llama.cpp and Ollama, a chat with no system prompt gets the trained one: {system[:SHOWN]!r}")
+            f"gguf/ holds the system prompt {_shown(system)}, and llama.cpp and Ollama give it to each chat that has "
+            "none. To leave it out, give `loratrain merge` the flag --data.system ''."
         )
-    elif opening := record.get("opening"):
+    elif system is None and "opening" in shared:
         log(
-            printable(f"notice: every training row opens with {opening[:SHOWN]!r}. This chat template does not show ")
-            + "whether that is a system prompt. Send it with each chat, or name it in --data.system."
+            f"notice: every training row opens with {_shown(shared['opening'])}. This chat template does not show "
+            "whether that is a system prompt. Send it with each chat, or name it in --data.system."
         )
-    return system
+    elif system is None:
+        log("gguf/ holds no system prompt. If the model was trained with one, name it in --data.system.")
+    return system or None
 
 
-def _shared_by(rows: Rows, encoder: Encoder) -> dict[str, str]:
+def _given_in_training(record: dict[str, Any]) -> str | None:
+    typed = record.get("settings", {}).get("data", {}).get("system")
+    return typed if isinstance(typed, str) and not VARIABLE.search(typed) else None
+
+
+def _shown(text: str) -> str:
+    return printable(repr(text if len(text) <= SHOWN else f"{text[:SHOWN]}..."))
+
+
+def shared_by(rows: Rows, encoder: Encoder) -> dict[str, str]:
     """Only the rows' tokens are kept, so the text in the system prompt's place is read back from those."""
-    frame = find_frame(functools.partial(prompt_text, encoder), has_system=True)
-    if encoder.template is None or frame is None or frame.before_only.count(SYSTEM) != 1 or not len(rows):
+    render = functools.partial(prompt_text, encoder)
+    frame = find_frame(render, has_system=True) if encoder.template and len(rows) else None
+    if frame is None or frame.before_only.count(SYSTEM) != 1:
         return {}
     tokenizer = encoder.tokenizer
     made_up = tokenizer.encode(frame.before_only.replace(SYSTEM, OTHER)).ids
@@ -60,8 +83,11 @@ def _shared_by(rows: Rows, encoder: Encoder) -> dict[str, str]:
     ends = [found.start() for found in re.finditer(re.escape(after), first_row)]
     texts = [first_row[len(before) : end] for end in ends if len(before) < end < shared_length]
     texts = [text for text in texts if not any_of(tokenizer.control).search(text)]
-    if not texts or prompt_text(encoder, [QUESTION]).startswith(frame.before_only.replace(SYSTEM, texts[-1])):
-        return {}  # none, or the template's own default
+    if not texts:
+        return {}
+    plain = find_frame(render, has_system=False)
+    if plain and plain.before_only == frame.before_only.replace(SYSTEM, texts[-1]):
+        return {}  # the template's own default
     # Gemma 3 puts only an empty line after a system prompt, so it looks like a question's first paragraph.
     return {"opening" if after.isspace() else "system": texts[-1]}
 
@@ -72,6 +98,4 @@ def _shared_tokens(rows: Rows) -> list[int]:
         tokens = rows[index].tokens[: len(shared)]
         differing = np.flatnonzero(tokens != shared[: len(tokens)])
         shared = tokens[: differing[0]] if len(differing) else tokens
-        if not len(shared):
-            break
     return list(map(int, shared))
