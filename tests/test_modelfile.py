@@ -137,6 +137,20 @@ def test_users_text_reaches_ollama_unchanged(system, ollama, create):
     assert sorted(line.split(maxsplit=1) for line in parameters) == expected
 
 
+@pytest.mark.services
+def test_a_trained_system_prompt_that_the_template_reads_has_its_effect_in_ollama(ollama, create):
+    template = (  # as SmolLM3's does
+        "{% for turn in messages %}{{ turn.role }}: {{ turn.content.replace('/no_think', '') }}</s>{% endfor %}"
+        "{{ '<think></think>' if add_generation_prompt and '/no_think' in messages[0].content }}"
+    )
+    encoder = encoder_with(template)
+    trained = SYSTEM | {"content": "/no_think Be brief."}
+    create(encoder, trained["content"])
+    assert ollama.prompt("tuned", TURNS[:3]) == prompt_text(encoder, [trained, *TURNS[:3]])
+    assert ollama.prompt("tuned", [SYSTEM, *TURNS[:3]]) == prompt_text(encoder, [SYSTEM, *TURNS[:3]])
+    assert "/no_think in any system prompt but" in made(encoder)[1]
+
+
 # --- Without them ---
 
 

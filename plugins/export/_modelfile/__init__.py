@@ -8,7 +8,14 @@ from typing import Any
 from loratrain import printable
 from loratrain.families._rope import original_length
 from loratrain.plugins.export._modelfile.gemma4 import renderer_lines
-from loratrain.plugins.export._modelfile.template import Frame, GoTemplate, find_frame, made_up_chat, padded
+from loratrain.plugins.export._modelfile.template import (
+    Frame,
+    GoTemplate,
+    find_frame,
+    made_up_chat,
+    padded,
+    with_system,
+)
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.messages import Message
 from loratrain.prepare.model_config import text_settings
@@ -65,7 +72,7 @@ def _template_lines(encoder: Encoder, system: str | None, notice: Log) -> list[s
     def render(messages: list[Message]) -> str:
         return prompt_text(encoder, messages).removeprefix(bos)  # Ollama adds it, even where it is there
 
-    template = GoTemplate(render, find_frame(render, has_system=False) or UNFRAMED)
+    template = GoTemplate(render, find_frame(render, has_system=False) or UNFRAMED, system)
     if cases := _inexact_cases(template):
         notice(f"Ollama's prompt will differ from the trained one for {' and '.join(cases)}. Use llama-server there.")
     if encoder.template and encoder.template.prints_calls:
@@ -89,10 +96,11 @@ def _gemma4_lines(encoder: Encoder, system: str | None, notice: Log) -> list[str
 def _inexact_cases(template: GoTemplate) -> list[str]:
     if not template.is_exact(made_up_chat(1, has_system=False)):
         return ["every chat"]
+    inexact, systems = [], [False, True]
     if not template.is_exact(made_up_chat(1, has_system=True)):
         inexact, systems = ["a system prompt"], [False]
-    else:
-        inexact, systems = [], [False, True]
+    elif not template.is_exact(with_system("/no_think Be brief.", made_up_chat(1, has_system=False))):
+        inexact = ["/no_think in any system prompt but the trained one"]
     if not all(template.is_exact(made_up_chat(count, system)) for count in (2, 3, 4, 5) for system in systems):
         return [*inexact, "chats of several turns"]
     chat = made_up_chat(2, systems[-1])

@@ -3,8 +3,9 @@
 import itertools
 
 from loratrain import InputError
-from loratrain.plugins.export._modelfile.template import Render, made_up_chat
+from loratrain.plugins.export._modelfile.template import made_up_chat
 from loratrain.prepare.messages import Message
+from loratrain.prepare.turn_ends import Render
 
 ENDINGS = {"gemma4-small": "", "gemma4-large": "<|channel>thought\n<channel|>"}  # of a prompt with thinking off
 

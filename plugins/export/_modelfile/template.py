@@ -11,8 +11,8 @@ from dataclasses import astuple, dataclass
 
 from loratrain import InputError
 from loratrain.prepare.messages import Message
+from loratrain.prepare.turn_ends import Render
 
-Render = Callable[[list[Message]], str]
 SYSTEM = "\ue000system\ue001"  # where the system prompt goes
 TURN = re.compile("\ue000turn \\d+\ue001")
 
@@ -49,7 +49,11 @@ class Frame:
 def made_up_chat(questions: int, has_system: bool) -> list[Message]:
     roles = itertools.islice(itertools.cycle(["user", "assistant"]), 2 * questions - 1)
     turns = [{"role": role, "content": f"\ue000turn {number}\ue001"} for number, role in enumerate(roles)]
-    return [{"role": "system", "content": SYSTEM}, *turns] if has_system else turns
+    return with_system(SYSTEM, turns) if has_system else turns
+
+
+def with_system(system: str, chat: list[Message]) -> list[Message]:
+    return [{"role": "system", "content": system}, *chat]
 
 
 def find_frame(render: Render, has_system: bool) -> Frame | None:
@@ -66,12 +70,17 @@ def find_frame(render: Render, has_system: bool) -> Frame | None:
 
 
 class GoTemplate:
-    def __init__(self, render: Render, plain: Frame) -> None:
-        """`plain` is the frame of a chat with no system prompt."""
+    def __init__(self, render: Render, plain: Frame, system: str | None = None) -> None:
+        """`plain` is the frame of a chat with no system prompt, and `system` is the trained one."""
         self.render = render
         self.plain = plain
-        self.with_system = find_frame(render, has_system=True)
+        self.with_any_system = find_frame(render, has_system=True)
         self.trimmed = [role for role in ("system", "user", "assistant") if self._trims(role)]
+        # A template may read a system prompt, as SmolLM3's does for /no_think. The trained one then gets its own frame.
+        self.frames_by_system: dict[str, Frame] = {}
+        if system and not self.is_exact(with_system(system, made_up_chat(3, has_system=False))):
+            frame = find_frame(lambda chat: render(with_system(system, chat)), has_system=False)
+            self.frames_by_system = {system: frame} if frame else {}
 
     def _trims(self, role: str) -> bool:
         chat = made_up_chat(2, has_system=role == "system")
@@ -94,7 +103,9 @@ class GoTemplate:
             turn | {"content": turn["content"].strip()} if turn["role"] in self.trimmed else turn for turn in messages
         ]
         system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
-        frame = self.with_system if system and self.with_system else self.plain
+        frame = self.with_any_system if system and self.with_any_system else self.plain
+        if messages[0]["role"] == "system":
+            frame = self.frames_by_system.get(messages[0]["content"], frame)
         text = ""
         for place, turn in enumerate(turns):
             before_question = frame.before_question(place == 0, place == len(turns) - 1)
@@ -133,7 +144,10 @@ class GoTemplate:
         return "\n".join(lines)
 
     def _by_system(self, lines_of: Callable[[Frame], list[str]]) -> list[str]:
-        return _either("$system", lines_of(self.with_system or self.plain), lines_of(self.plain))
+        lines = _either("$system", lines_of(self.with_any_system or self.plain), lines_of(self.plain))
+        for system, frame in self.frames_by_system.items():
+            lines = _either(f"eq $system {go_string(system)}", lines_of(frame), lines)
+        return lines
 
     def _before_question(self, frame: Frame) -> list[str]:
         only, first, middle, last = map(self._literal, astuple(frame)[:4])
