@@ -23,11 +23,13 @@ FINGERPRINTS = {
 }
 
 
+def quantisation_of(config: Config) -> str:
+    is_single = config.quant.type in ("nf4", "fp4") and not config.quant.double
+    return f"{config.quant.type}, single" if is_single else config.quant.type
+
+
 def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: tuple[int, int]) -> dict[str, str]:
     """One text for each of FINGERPRINTS. `model`, `data` and `adapter` are theirs; `part` is that of each step."""
-    quantisation: str = config.quant.type
-    if config.quant.type in ("nf4", "fp4") and not config.quant.double:
-        quantisation += ", single"
     task = type(config.objective).__name__
     if config.objective.steps_per_batch > 1:
         task += f", {config.objective.steps_per_batch} steps a batch"
@@ -38,7 +40,7 @@ def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: t
         order += f", part {part[0]} of {part[1]}"
     return {
         "model": model,
-        "quantisation": quantisation,
+        "quantisation": quantisation_of(config),
         "task": task,
         "data": data,
         "order": order,

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from loratrain import InputError, pretrained, user_path
 from loratrain.checkpoint import ownership
 from loratrain.checkpoint.folder import naming_a_full_disk
+from loratrain.checkpoint.identity import quantisation_of
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, _loading, export
@@ -59,11 +61,11 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(f"Also: {', '.join(str(parent / name) for name in exporter.formats)}")
     if gguf:
         with naming_a_full_disk(parent):
-            gguf.write(parent, network, origin.training_record(), _run_folder(origin), run.log)
+            gguf.write(parent, network, _record_as_merged(origin, network), _run_folder(origin), run.log)
         print(_gguf.commands(types, parent / _gguf.FOLDER))
 
 
-def _target(config: Config, origin: Origin, only_converts: bool = False) -> Path:
+def _target(config: Config, origin: Origin, only_converts: bool) -> Path:
     """model/ beside a run's adapter/, or else --output-dir. Never a place that holds the user's own files."""
     source, name = (origin.base, "model") if only_converts else (origin.adapter, "adapter")
     if source is None:
@@ -87,6 +89,16 @@ def _run_folder(origin: Origin) -> Path:
     if source.parent.name == "checkpoints":
         return source.parents[1]
     return source.parent if source.name in ownership.EXPORTS else source
+
+
+def _record_as_merged(origin: Origin, network: pretrained.Network) -> dict[str, Any]:
+    """Flags may name another base or quantisation than the run's. Its GGUF files are then of other weights."""
+    record = origin.training_record()
+    if origin.adapter is None:
+        return record
+    model = pretrained.fingerprint(origin.base, network.from_files)
+    base = {"model": model, "quantisation": quantisation_of(origin.config)}
+    return record | {"fingerprints": record.get("fingerprints", {}) | base}
 
 
 def warn_of_an_edited_base(origin: Origin) -> None:

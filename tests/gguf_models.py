@@ -34,6 +34,9 @@ OWN = {
         **olmo3.BASE | {"num_hidden_layers": 4, "tie_word_embeddings": True}, rope_parameters=copy.deepcopy(OLMO3_ROPES)
     ),
     "gemma3-six": lambda: transformers.Gemma3TextConfig(**SIZES | GEMMA3 | copy.deepcopy(helpers.GEMMA_OLD_ROPE)),
+    "gemma3-like-27b": lambda: transformers.Gemma3TextConfig(
+        **SIZES | GEMMA3 | {"num_hidden_layers": 62, "head_dim": 32, "query_pre_attn_scalar": 16}
+    ),
     "gemma3-six-tower": lambda: gemma3.with_tower(GEMMA3, tie_word_embeddings=False),
     "gemma4-dense": lambda: transformers.Gemma4TextConfig(
         **gemma4.TEXT | gemma4.LARGE | gemma4.UNTIED | {"attention_bias": False}

@@ -1,5 +1,6 @@
 """--export.gguf without llama.cpp: what is refused, and how gguf/ lives in a run folder."""
 
+import errno
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from stored_formats import variant
 
 from loratrain import InputError, RunError, families
 from loratrain.families._tower import WithTower
@@ -170,6 +172,12 @@ def test_a_classifier_is_refused(quick, tmp_path):
         train_here(*quick, *task_flags("classification", tmp_path), "--export.gguf", "f16")
 
 
+def test_a_width_that_llama_quantize_would_fail_on_is_refused(path_with, capsys):
+    path_with(**{"llama-quantize": "exit 1"})
+    with pytest.raises(InputError, match=r"q4_k_m needs .* a multiple of 32, and this one's is 8"):
+        command(capsys, "merge", ROOT / "tests/format-1/model", "--output-dir", "out", "--export.gguf", "q4_k_m")
+
+
 def test_merge_refuses_an_adapter_on_tied_tables_before_it_writes(llama, capsys):
     adapter = helpers.save_adapter(llama, Path("adapter"), target_modules=["embed_tokens"])
     with pytest.raises(InputError, match=r"model\.embed_tokens, since the embedding and the head are tied"):
@@ -230,6 +238,30 @@ def test_a_failure_keeps_the_adapter_and_leaves_no_stale_or_partial_file(quick, 
     train_here(*quick, "--max-steps", 2, "--export.gguf", "f16")
     assert helpers.curve(run, "step") == [1, 2]
     assert (run / "gguf/model-f16.gguf").exists()
+
+
+def test_a_full_disk_is_said_to_have_cost_only_the_gguf(quick, monkeypatch):
+    monkeypatch.setattr(writer, "_encoded", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(RunError, match=r"No GGUF was written: The disk is full.*adapter is complete"):
+        train_here(*quick, "--export.gguf", "f16")
+    assert not list(Path("run").glob("*gguf*"))
+
+
+def test_a_modelfile_that_was_set_aside_is_written_again(quick):
+    run = train_here(*quick, "--export.gguf", "f16")
+    (run / "gguf/Modelfile").write_text("mine")
+    train_here(*quick, "--export.gguf", "adapter")
+    assert (run / "earlier-1/gguf/Modelfile").read_text() == "mine"
+    train_here(*quick, "--export.gguf", "f16")
+    assert (run / "gguf/Modelfile").exists()
+
+
+def test_types_that_are_merged_into_different_bases_do_not_share_the_folder(quick, llama, capsys):
+    run = train_here(*quick, "--quant.type", "nf4", "--export.gguf", "f32")
+    other = variant(llama, Path("other"), lambda weights: {key: values / 2 for key, values in weights.items()})
+    for file_type, base in {"f16": llama, "bf16": other}.items():
+        command(capsys, "merge", run, "--quant.type", "none", "--model.name", base, "--export.gguf", file_type)
+        assert [file.name for file in run.glob("gguf/*.gguf")] == [f"model-{file_type}.gguf"]
 
 
 def test_merge_converts_a_run_that_trained_all_weights(quick, capsys):

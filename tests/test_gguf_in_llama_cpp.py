@@ -206,15 +206,17 @@ def test_a_model_from_scratch(chats):
         assert (server.log_probs(tokens, LENGTHS, expected.shape[1]) - expected).abs().max() < tolerance("gpt2")
 
 
-@pytest.mark.soak
-def test_gemma_3_with_the_layers_of_the_27b_whose_queries_llama_cpp_scales_otherwise(capsys, monkeypatch):
-    def six_that_count(weights):  # and only their attention, so that GELU's table adds no error
-        silenced = re.compile(r"layers\.([6-9]|\d\d)\.post_|post_feedforward")
-        return {key: -torch.ones_like(values) if silenced.search(key) else values for key, values in weights.items()}
+@pytest.mark.parametrize("name", ["gemma4-everything", pytest.param("gemma3-like-27b", marks=pytest.mark.soak)])
+def test_gemmas_attention_is_exact_where_gelus_table_plays_no_part(name, capsys, monkeypatch):
+    """A small fault would hide in Gemma's usual tolerance. By its 62 layers, llama.cpp scales the queries otherwise."""
+    mute = -1 if name.startswith("gemma3") else 0  # Gemma 3 adds 1 to a norm's weight
+    muted = re.compile(r"layers\.([6-9]|\d\d)\.post_|post_feedforward|post_per_layer_input")
 
-    deep = SIZES | gguf_models.GEMMA3 | {"num_hidden_layers": 62, "head_dim": 32, "query_pre_attn_scalar": 16}
-    monkeypatch.setitem(gguf_models.CONFIGS, "deep", lambda: transformers.Gemma3TextConfig(**deep))
-    base = variant(gguf_models.save_model("deep", Path("deep"), monkeypatch), Path("base").absolute(), six_that_count)
+    def attention_of_six_layers(weights):
+        return {key: torch.full_like(values, mute) if muted.search(key) else values for key, values in weights.items()}
+
+    whole = gguf_models.save_model(name, Path("whole"), monkeypatch)
+    base = variant(whole, Path("base").absolute(), attention_of_six_layers)
     expected = their_log_probs(their_model(base), TOKENS[:100], LENGTHS)
     assert error(converted(capsys, base, "out", "f32") / "model-f32.gguf", expected) < TIGHT
 

@@ -210,6 +210,7 @@ def test_check_touches_no_store_and_bad_data_aborts_with_a_notification(inbox, c
         ({"notifications": {"to": ["samples"]}}, "is no notifier"),
         ({"split": {"test": 0}}, "No rows are held out"),
         ({"fresh": True}, "Raise the version"),
+        ({"export": {"gguf": ["q8_0"]}}, "export.gguf: no store takes"),
     ],
 )
 def test_a_wrong_manifest_is_refused_before_any_machine(capsys, project, sections, message):

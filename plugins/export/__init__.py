@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from loratrain import RunError, __version__
+from loratrain.checkpoint.folder import naming_a_full_disk
 from loratrain.checkpoint.ownership import EXPORTS, format_folders
 from loratrain.plugins import Hooks, Plugin, Run
 from loratrain.plugins.export import _exports, _gguf, _processor, _servers
@@ -56,9 +57,9 @@ class Export(Plugin):
     def on_plan(self, run: Run) -> None:
         _processor.find(run.origin)  # by the end of the run, the Hub may be out of reach
         if run.rank == 0:
-            _ = run.origin.tokenizer.sentencepiece_file
-        if run.rank == 0 and self.gguf_types:
-            self.check_gguf(run)
+            _ = run.origin.tokenizer.sentencepiece_file  # fetched now, for the same reason
+            if self.gguf_types:
+                self.check_gguf(run)
 
     def check_gguf(self, run: Run) -> None:
         from loratrain.pretrained.assembly import Assembly
@@ -73,6 +74,16 @@ class Export(Plugin):
         classifies = bool(head and head.classifies)
         return _gguf.Gguf(self.gguf_types, run.origin, run.architecture, run.dataset.encoder, classifies)
 
+    def write_gguf(self, run: Run, network: Network, record: dict[str, Any], complete: Path) -> None:
+        try:
+            with naming_a_full_disk(run.folder):
+                self.gguf_files(run).write(run.folder, network, record, run.folder, run.log)
+        except RunError as error:
+            raise RunError(
+                f"No GGUF was written: {error} {complete} is complete, and the next start exports again without "
+                "training."
+            ) from error
+
     def build_export(self, run: Run, checkpoint: Path) -> Path:
         from loratrain.plugins import _loading
         from loratrain.plugins.export._system_prompt import save_shared
@@ -85,14 +96,7 @@ class Export(Plugin):
         wanted = self.folders(has_adapter)
         if "adapter" in wanted:
             with _exports.replacing(run.folder / "adapter", run.log) as folder:
-                for file in ("adapter_config.json", "adapter_model.safetensors"):
-                    shutil.copy(checkpoint / file, folder)
-                if read_json(folder / "adapter_config.json")["use_rslora"]:  # in a checkpoint of version 0.1.0
-                    plain = _loading.assemble(run, Hooks(run), checkpoint).adapter_config(origin.base)
-                    (folder / "adapter_config.json").write_text(str(plain))
-                head = run.task.head(run)
-                if head and not head.classifies:
-                    without_value_head(folder / "adapter_model.safetensors")
+                _copy_adapter(run, checkpoint, folder)
                 describe(folder, origin, encoder, record)
         if "model" in wanted or self.formats or self.gguf_types:
             network = _loading.assemble(run, Hooks(run), checkpoint)
@@ -104,16 +108,9 @@ class Export(Plugin):
             self.write_formats(run.folder, result, record, run.log)
         try:
             if self.gguf_types:  # last, so that its failure costs no other export
-                self.gguf_files(run).write(run.folder, network, record, run.folder, run.log)
-        except RunError as error:
-            raise RunError(
-                f"No GGUF was written: {error} {run.folder / wanted[0]} is complete, and the next start exports "
-                "again without training."
-            ) from error
+                self.write_gguf(run, network, record, complete=run.folder / wanted[0])
         finally:
-            for name in (*EXPORTS, *format_folders(run.folder)):
-                if not is_of_same_step(_exports.record_in(run.folder / name), record):
-                    _exports.discard(run.folder / name, run.log)  # of a shorter run, which this one has carried on
+            _discard_earlier_steps(run, record)
         if "adapter" in wanted:
             _servers.tell_of_obstacles(run.folder / "adapter", run.log)
         return run.folder / wanted[0]
@@ -177,6 +174,26 @@ class Export(Plugin):
         if self.gguf_types:
             return _gguf.shortfall(self.gguf_types, run.folder / _gguf.FOLDER, cache_root(run.config.data))
         return None
+
+
+def _copy_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
+    from loratrain.plugins import _loading
+
+    for file in ("adapter_config.json", "adapter_model.safetensors"):
+        shutil.copy(checkpoint / file, folder)
+    if read_json(folder / "adapter_config.json")["use_rslora"]:  # in a checkpoint of version 0.1.0
+        plain = _loading.assemble(run, Hooks(run), checkpoint).adapter_config(run.origin.base)
+        (folder / "adapter_config.json").write_text(str(plain))
+    head = run.task.head(run)
+    if head and not head.classifies:
+        without_value_head(folder / "adapter_model.safetensors")
+
+
+def _discard_earlier_steps(run: Run, record: dict[str, Any]) -> None:
+    """The exports of a shorter run, which this one has carried on."""
+    for name in (*EXPORTS, *format_folders(run.folder)):
+        if not is_of_same_step(_exports.record_in(run.folder / name), record):
+            _exports.discard(run.folder / name, run.log)
 
 
 def _record(run: Run, checkpoint: Path) -> dict[str, Any]:

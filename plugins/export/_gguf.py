@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loratrain import InputError, printable, suggestion
 from loratrain.plugins._services import require
 from loratrain.plugins.export import _exports, _llama_quantize
+from loratrain.prepare.storage import key
 
 if TYPE_CHECKING:
     from loratrain.model import Architecture
@@ -31,6 +32,10 @@ def types_in(words: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(word.lower() for word in ",".join(words).split(",") if word))
 
 
+def of_the_model(types: list[str]) -> list[str]:
+    return [file_type for file_type in types if file_type != ADAPTER]
+
+
 def file_name(file_type: str) -> str:
     return "adapter.gguf" if file_type == ADAPTER else f"model-{file_type}.gguf"
 
@@ -43,9 +48,8 @@ def check_tools(types: list[str], formats: tuple[str, ...]) -> None:
     if FOLDER in formats:
         raise InputError(f"--export.gguf and --export.formats {FOLDER} would both write {FOLDER}/. Leave one out.")
     require("gguf", "gguf", "--export.gguf")
-    for file_type in types:
-        if file_type in _llama_quantize.TYPES:
-            _llama_quantize.find_program(file_type)
+    for file_type in _llama_quantize.among(types):
+        _llama_quantize.find_program(file_type)
 
 
 def shortfall(types: list[str], folder: Path, cache: Path) -> str | None:
@@ -53,7 +57,8 @@ def shortfall(types: list[str], folder: Path, cache: Path) -> str | None:
     if damage := _exports.damage(folder, cache):
         return damage
     listed = _exports.record_in(folder).get("files", {})
-    missing = [name for name in map(file_name, types) if name not in listed]
+    needed = [*map(file_name, types), *([MODELFILE] if of_the_model(types) else [])]
+    missing = [name for name in needed if name not in listed]
     return f"{folder / missing[0]} is missing" if missing else None
 
 
@@ -64,7 +69,7 @@ def commands(types: list[str], folder: Path) -> str:
         return shlex.quote(str(folder / name))
 
     lines = [f"GGUF: {', '.join(str(folder / file_name(file_type)) for file_type in types)}"]
-    models = [file_type for file_type in types if file_type != ADAPTER]
+    models = of_the_model(types)
     if models:
         name = re.sub(r"[^a-z0-9]+", "-", folder.absolute().parent.name.lower())[:80].strip("-") or "tuned"
         lines.append(f"  llama-cli -m {path(file_name(models[0]))}")
@@ -84,9 +89,10 @@ class Gguf:
         from loratrain.pretrained.gguf.architectures import converter_for
         from loratrain.pretrained.gguf.keys import Unsupported
         from loratrain.pretrained.gguf.vocabulary import check_vocabulary
+        from loratrain.pretrained.gguf.vocabulary_template import refuse_secret_options
 
         self.types = types
-        self.model_types = [file_type for file_type in types if file_type != ADAPTER]
+        self.model_types = of_the_model(types)
         self.origin = origin
         self.encoder = encoder
         self.title = "scratch" if origin.is_blank else Path(origin.base.location()).name
@@ -102,6 +108,9 @@ class Gguf:
                 f"--export.gguf can't write {origin.base.name} for llama.cpp: {reason}. Leave the flag out, and serve "
                 "the merged model (--export.what model)."
             ) from None
+        for file_type in _llama_quantize.among(types):
+            _llama_quantize.check_width(shape.width, file_type)
+        refuse_secret_options(encoder)
         if self.model_types:
             check_vocabulary(encoder)
 
@@ -137,25 +146,31 @@ class Gguf:
             log(printable(f"notice: {text}"))
 
     def write(self, parent: Path, network: Network, record: dict[str, Any], run_folder: Path, log: Log) -> None:
-        """All of gguf/ or none of it. Types that are there from the same weights stay."""
+        """All of gguf/ or none of it. Types that are there from the same weights, with the same prompts, stay."""
         from loratrain.plugins.export._system_prompt import system_to_serve
+        from loratrain.pretrained.gguf.vocabulary_template import chat_templates
 
         target = parent / FOLDER
         system = system_to_serve(self.encoder, record, run_folder, log)
+        prompts = key(chat_templates(self.encoder, system))
         with _exports.replacing(target, log) as folder:
             self._write_models(folder, network, system, log)
             if self.model_types:
                 self._write_modelfile(folder, system, log)
             if ADAPTER in self.types:
                 self._write_adapter(folder, network, system)
-            if _exports.is_of_same_step(_exports.record_in(target), record):
-                _exports.carry_over(target, folder)
-            _exports.write_format_record(folder, FOLDER, record, is_built_in=True)
+            earlier = _exports.record_in(target)
+            if _exports.is_of_same_step(earlier, record):
+                if earlier.get("prompts", prompts) == prompts:  # a plugin's own gguf/ has none
+                    _exports.carry_over(target, folder)
+                else:
+                    log(f"notice: the files in {target} had another system prompt or template, so none of them stays.")
+            _exports.write_format_record(folder, FOLDER, record, is_built_in=True, prompts=prompts)
 
     def _write_models(self, folder: Path, network: Network, system: str | None, log: Log) -> None:
         from loratrain.pretrained.gguf.model import write_model
 
-        by_program = [file_type for file_type in self.model_types if file_type in _llama_quantize.TYPES]
+        by_program = _llama_quantize.among(self.types)
         source = folder / file_name("f16")
 
         def write(file_type: str) -> None:
