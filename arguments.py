@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import dotenv
 
 from loratrain import InputError, suggestion
-from loratrain.command_line import Beside, FlagValues, as_in_yaml, key_of, negated, read_given
+from loratrain.command_line import Beside, FlagValues, as_in_yaml, negated, read_given, section_name
 from loratrain.config import Config
 from loratrain.config_keys import default_of, fields_of, flag, settings_of
 from loratrain.help import show_help
@@ -54,8 +54,8 @@ def parse(
         given = read_given(argv, schema, beside)
 
     if isinstance(given.get("help"), FlagValues):
-        named = [_section_name(name) for name in (*chosen["plugins"], *plugins)]
-        show_help(schema, prog, _section_name(chosen["task"][0]), named)
+        named = [section_name(name) for name in (*chosen["plugins"], *plugins)]
+        show_help(schema, prog, section_name(chosen["task"][0]), named)
     values = _read_values(given, schema)
     as_typed = {key: as_in_yaml(typed) for key, typed in given.items() if _is_saved_as_typed(key, typed)}
     _check(values, schema, as_typed)
@@ -114,7 +114,7 @@ def _schema(base: type[Config], chosen: dict[str, Sequence[str]], added: Sequenc
     taken = {*vars(base()), *dir(base), "config", "help"}
     fields = []
     for name, kind in wanted:
-        key = _section_name(name)
+        key = section_name(name)
         if key in taken:
             raise InputError(f"{name}: its flags would start with {flag(key)}, which is taken. Rename the file.")
         if not key.isidentifier() or keyword.iskeyword(key):
@@ -123,10 +123,6 @@ def _schema(base: type[Config], chosen: dict[str, Sequence[str]], added: Sequenc
         section = load(name, kind)
         fields.append((key, section, dataclasses.field(default_factory=section)))
     return dataclasses.make_dataclass("Config", fields, bases=(base,), namespace={"__doc__": base.__doc__})
-
-
-def _section_name(plugin: str) -> str:
-    return key_of(Path(plugin).stem)
 
 
 # --- Values ----------------------------------------------------------------------------------------

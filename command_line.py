@@ -14,7 +14,7 @@ from typing import Any
 from loratrain import InputError, user_path
 from loratrain.config_keys import flag, settings_of
 from loratrain.prepare import objects
-from loratrain.prepare.arguments import PAIRS, Verbatim, check_encoding, listed, merged_pairs
+from loratrain.prepare.arguments import PAIRS, Verbatim, check_encoding, convert, listed, merged_pairs
 from loratrain.prepare.encoding import read_yaml
 from loratrain.redaction import VARIABLE, in_each_text, remember
 
@@ -72,6 +72,8 @@ def read_given(argv: Sequence[str], schema: type, beside: Beside | None = None) 
         _overrule(given, key, value)
     for key in (*typed, *beside.keys):  # something else has taken their place
         beside.dropped.pop(key, None)
+    if given.get("without"):
+        _drop_left_out(given, from_files=given.keys() - {*typed, *beside.keys})
     in_each_text(remember, as_in_yaml(given))
     return given
 
@@ -99,6 +101,21 @@ def _drop_objects(settings: dict[str, Any]) -> dict[str, list[str]]:
     return dropped
 
 
+def _drop_left_out(given: dict[str, Any], from_files: Collection[str]) -> None:
+    """A file's settings for a plugin go with the plugin. One that is typed beside --without is still an error."""
+    left_out = _names(given, "without")
+    in_use = _names(given, "plugins") - left_out  # one of these may take over the section
+    sections = set(map(section_name, left_out)) - set(map(section_name, in_use))
+    for key in from_files:
+        if key.partition(".")[0] in sections:
+            del given[key]
+
+
+def _names(given: dict[str, Any], key: str) -> set[str]:
+    typed = given.get(key, [])
+    return set(typed if isinstance(typed, FlagValues) else convert(key, typed, tuple[str, ...]))
+
+
 def _overrule(given: dict[str, Any], key: str, value: Any) -> None:
     if key == PAIRS and key in given and value:  # each sets only its own keys; an empty one clears all
         value = merged_pairs(given[key], value)
@@ -116,6 +133,11 @@ def _as_word_if_needed(key: str, value: Any) -> Any:
 
 def key_of(spelling: str) -> str:
     return spelling if spelling.startswith("variables.") else spelling.replace("-", "_")
+
+
+def section_name(plugin: str) -> str:
+    """What a task's or a plugin's flags start with."""
+    return key_of(Path(plugin).stem)
 
 
 def negated(key: str) -> str:

@@ -312,7 +312,7 @@ class Config:
     plugins: tuple[str, ...] = ()
     """Plugins to add: built-in names, NAME for ./plugins/NAME.py, or paths that end in .py."""
     without: tuple[str, ...] = ()
-    """Default plugins to leave out."""
+    """Plugins to leave out: default ones, or those of --config, whose settings there go with them."""
     notes: str = ""
     """Free text, saved with the run."""
     variables: dict[str, str] = field(default_factory=dict)

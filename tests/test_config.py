@@ -141,6 +141,16 @@ def test_bad_settings_are_named(line, text, message):
         config(line, text)
 
 
+def test_without_drops_a_files_settings_for_that_plugin():
+    text = "plugins: [samples, early-stop]\nsamples: {prompts: [a]}\nearly_stop: {patience: 7}\nclock: {own: 3}"
+    Path("clock.py").write_text("from loratrain.plugins import Plugin\nclass Clock(Plugin):\n    own: int = 0")
+    assert config("--without samples clock", text).early_stop.patience == 7
+    assert not hasattr(config("without=[early-stop,clock]", text), "early_stop")
+    assert config("--without clock --plugins samples early-stop clock.py", text).clock.own == 3
+    with pytest.raises(InputError, match=r"Unknown setting samples\.prompts"):
+        config("--without samples clock samples.prompts=b", text)
+
+
 def test_the_folder_is_named_after_what_makes_it_another_run():
     folder = config("--data.path d/chats.jsonl").folder()
     assert re.fullmatch(r"runs/SmolLM2-135M-Instruct-chats-\w{8}", str(folder))
