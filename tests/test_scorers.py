@@ -14,7 +14,7 @@ from loratrain.plugins.score import Score, _paired, _questions
 from loratrain.plugins.score._calls import Call, calls_in
 from loratrain.plugins.score._questions import Question
 from loratrain.plugins.score._replies import Reply, ReplyReader
-from loratrain.plugins.score._scorers import Json, ToolCalls, last_number
+from loratrain.plugins.score._scorers import Json, Number, ToolCalls, last_number
 
 from helpers import chat
 
@@ -136,6 +136,8 @@ F, G = '{"name": "f", "arguments": {"a": 1, "b": "x"}}', '{"name": "g", "argumen
         (qwen_calls('{"arguments":{"b":"x","a":1.0},"name":"f"}'), qwen_calls(F), 1, 1),
         (f"<|tool_call|>[{F}, {G}]", qwen_calls(F, G), 1, 1),
         (f"[TOOL_CALLS] [{F}]", qwen_calls(F), 1, 1),
+        (qwen_calls(F.replace('"a": 1', '"a": 2, "a": 1')), qwen_calls(F), 0, 1),
+        (qwen_calls(F), qwen_calls(F.replace("1", "NaN")), 0, 1),
         (qwen_calls(F.replace("1", "true")), qwen_calls(F), 0, 1),
         (qwen_calls(F.replace('"f"', '"h"')), qwen_calls(F), 0, 0),
         (qwen_calls(F, F), qwen_calls(F), 0, 0),
@@ -169,6 +171,14 @@ NUMBERS = {
     "3/4 of it": ".75",
     "5/0": "0",
     r"\boxed{1{,}000}": "1000",
+    "It is 72.": "72",
+    "1.5e3": "1500",
+    "答案是-5": "-5",
+    "\N{EN DASH}5": "-5",
+    "3\N{EN DASH}4": "4",
+    "10%-20%": "20",
+    r"-\$5": "-5",
+    r"\boxed{-\dfrac{3}{4}}": "-.75",
     "9007199254740993": "9007199254740993",
 }
 
@@ -180,6 +190,13 @@ def test_the_last_number(text):
 
 def question_of(expected):
     return Question(0, [], "a prompt", Reply(expected, expected, True), 1)
+
+
+@pytest.mark.parametrize("value", ["3-4", "2024-01-15", "1/15/2024", "15.1.2024", "10:30", "1,5", "2 1/2"])
+def test_a_value_in_parts_gets_a_notice(value):
+    expected = [f"It is {value}.", "From 9-5 it is -1,234.5", "3/4"]
+    (notice,) = Number().plan(list(map(question_of, expected)))
+    assert f"1 row(s) end with a value such as {value}," in notice
 
 
 def json_scorer(*expected):
@@ -196,6 +213,7 @@ def json_scorer(*expected):
         ('{"n": 1, "to": 2}', [0, 1, 1, 0]),
         ("null", [0, 1, 0, 0]),
         ('{"n": NaN}', [0, 0, 0, 0]),
+        ('{"n": 2, "n": 1, "to": {"error": [1]}}', [0, 0, 0, 0]),
         ('```json\n{"n": 1}\n```', [0, 0, 0, 0]),
         pytest.param("[" * 100_000, [0, 0, 0, 0], id="deep"),
     ],

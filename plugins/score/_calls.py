@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from loratrain.plugins.score._json import loads
+
 UNREADABLE = (ValueError, SyntaxError, RecursionError, MemoryError)  # the last is ast's, for deep nesting
 JSON_WORDS = {"true": True, "false": False, "null": None}
 GEMMA_PARTS = re.compile(r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s,:{}\[\]<]+)\s*:|(?P<none>\bNone\b)', re.DOTALL)
@@ -38,14 +40,14 @@ def _read_or_keep(read: Callable[[str], list[Call]], body: str) -> list[Call]:
 
 def _as_json(body: str) -> list[Call]:
     """{"name": "f", "arguments": {...}}, or a list of such."""
-    content = json.loads(body)
+    content = loads(body)
     calls = []
     for item in content if isinstance(content, list) else [content]:
         is_named = isinstance(item, dict) and isinstance(item.get("name"), str)
         if not is_named or item.keys().isdisjoint({"arguments", "parameters"}):
             raise ValueError("not a call")
         arguments = item.get("arguments", item.get("parameters"))
-        calls.append(Call(item["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
+        calls.append(Call(item["name"], loads(arguments) if isinstance(arguments, str) else arguments))
     return calls
 
 
@@ -72,7 +74,7 @@ def _name_then_json(separator: str) -> Callable[[str], list[Call]]:
         name = re.match(r"[\w.-]+", head)
         if not found or not name:
             return _as_json(body)  # as Mistral's earlier templates have it
-        return [Call(name[0], json.loads(arguments))]
+        return [Call(name[0], loads(arguments))]
 
     return read
 
@@ -86,7 +88,7 @@ def _as_gemma(body: str) -> list[Call]:
         return "null" if part["none"] else json.dumps(part["text"])
 
     name, brace, arguments = body.partition("{")
-    return [Call(name, json.loads(GEMMA_PARTS.sub(as_json, brace + arguments)))]
+    return [Call(name, loads(GEMMA_PARTS.sub(as_json, brace + arguments)))]
 
 
 def _as_python(body: str) -> list[Call]:

@@ -1,15 +1,15 @@
 """The built-in scorers. Each gives a row's scores by name, and leaves out those that the row can't have."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any
 
 from loratrain import InputError
 from loratrain.plugins._direction import JSON_FIELD
 from loratrain.plugins.score._calls import Call, calls_in
+from loratrain.plugins.score._json import is_same, loads
 from loratrain.plugins.score._questions import Question
 from loratrain.redaction import hidden
 
@@ -18,7 +18,8 @@ FIELD_DEPTH = 4  # an object below that is one value
 FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
 NUMBER = re.compile(
     r"""
-    (?:(?<![\w)])(?P<minus>[-\N{MINUS SIGN}])[$€£]?)?            # not the dash of 10-5
+    (?:(?<![A-Za-z\d)%])                                         # not the dash of 10-5, but a sign after Chinese
+       (?P<minus>[-\N{MINUS SIGN}\N{EN DASH}])(?:\\?[$€£])?)?
     (?P<digits>
         (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?               # 1,234.5
         |(?<![\w.])\.\d+                                         # .5, and not the end of a sentence
@@ -27,6 +28,9 @@ NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+LATEX_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+# A range, a date, a time, a decimal comma or a mixed fraction, with no digit after it.
+ENDS_IN_PARTS = re.compile(r"(?<!\d)\d+(?:(?:[-:]\d+)+|(?:[./]\d+){2,}|,\d\d?| \d+/\d+)(?=\D*\Z)")
 
 Scores = dict[str, float]
 
@@ -71,7 +75,14 @@ class Number(Scorer):
     name = "number"
 
     def plan(self, questions: Sequence[Question]) -> list[str]:
-        return self.count_lacking([last_number(text) is not None for text in _expected_texts(questions)], "a number")
+        texts = _expected_texts(questions)
+        notices = self.count_lacking([last_number(text) is not None for text in texts], "a number")
+        if in_parts := [found[0] for found in map(ENDS_IN_PARTS.search, texts) if found]:
+            notices.append(
+                f"{len(in_parts):,} row(s) end with a value such as {in_parts[0]}, of which number compares only the "
+                "last part. Use exact, or a function of your own."
+            )
+        return notices
 
     def compare(self, answer: str, expected: str) -> Scores:
         wanted = last_number(expected)
@@ -79,7 +90,8 @@ class Number(Scorer):
 
 
 def last_number(text: str) -> Decimal | None:
-    matches = list(NUMBER.finditer(text.replace("{,}", ",")))  # LaTeX's thousands separator
+    text = LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ","))  # {,} is LaTeX's thousands separator
+    matches = list(NUMBER.finditer(text))
     if not matches:
         return None
     last = matches[-1]
@@ -126,11 +138,8 @@ NOT_JSON = object()  # since null is JSON
 
 
 def _json_in(text: str) -> Any:
-    def refuse(word: str) -> NoReturn:
-        raise ValueError(f"{word} is Python's, not JSON's")
-
     try:
-        return json.loads(text, parse_constant=refuse)
+        return loads(text)
     except (ValueError, RecursionError):
         return NOT_JSON
 
@@ -148,15 +157,6 @@ def _fields(value: Any, keys: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any
     for key, inner in value.items():
         fields |= _fields(inner, (*keys, key))
     return fields
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """As JSON values: 1 is 1.0, and unlike in Python, is not true."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(is_same, first, second))
-    return isinstance(first, bool) == isinstance(second, bool) and bool(first == second)
 
 
 class ToolCalls(Scorer):
