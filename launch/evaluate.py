@@ -1,20 +1,21 @@
 """`loratrain eval`: the metrics of a base, an adapter or a run over all of --data.path."""
 
+import itertools
 import json
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
 
-from loratrain import InputError, RunError, user_path
-from loratrain.arguments import read_early
+from loratrain import InputError, RunError, printable, user_path
 from loratrain.checkpoint.ownership import is_report
-from loratrain.command_line import Beside
+from loratrain.command_line import section_name
 from loratrain.config import Config
 from loratrain.config_keys import differences, dotted
 from loratrain.launch import trained
@@ -135,13 +136,19 @@ def _choose_held_out(config: EvalConfig, dataset: Dataset) -> None:
 def _rows_in_words(config: EvalConfig, origin: Origin) -> str:
     if config.only != "all":
         return f"These are the {TITLES[config.only]} rows (--only {config.only})."
-    trained_on = _file_names(dotted(origin.training_record().get("settings", {})))
-    if both := trained_on & _file_names(dotted(config.saved())):
-        return (
-            f"warning: these are all rows, and the model was trained on {min(both)}. Scores on trained rows say "
-            "nothing about new ones: name the run's folder with --only val or --only test."
-        )
-    return "These are all rows of --data.path."
+    trained_on = dotted(origin.training_record().get("settings", {})).get("data.path", ())
+    for before, now in itertools.product(_places(trained_on), _places(config.data.path)):
+        if _may_overlap(before, now) or _may_overlap(now, before):
+            return (
+                f"warning: these are all rows, and the model was trained on {printable(before.name)}. Scores on "
+                "trained rows say nothing about new ones: name the run's folder with --only val or --only test."
+            )
+    return "These are all rows of --data.path. Any that the model was trained on flatter it."
+
+
+def _may_overlap(path: Path, other: Path) -> bool:
+    """`other` may be a copy of it, its folder, or a glob."""
+    return path.name == other.name or path.is_relative_to(other) or fnmatch(str(path), str(other))
 
 
 def _update_report(folder: Path) -> None:
@@ -152,23 +159,35 @@ def _update_report(folder: Path) -> None:
 
 
 def _with_the_runs_plugins(argv: Sequence[str]) -> list[str]:
-    """--plugins score adds to them, since the run's config.yaml has their settings too."""
+    """Where score is among either, --plugins adds to the run's: the model may need those, and they have settings."""
     words = list(argv)
-    if not words or not trained.is_run(Path(words[0])) or "score" not in _plugins_in(words[1:]):
+    starts_with_a_folder = bool(words) and trained.is_a_folder_name(words[0])
+    flags = words[1:] if starts_with_a_folder else words
+    folder = Path(words[0]) if starts_with_a_folder else trained.run_named_by(flags, EvalConfig)
+    if folder is None or not trained.is_run(folder):
         return words
-    return [*words, "--plugins", *_plugins_in(["--config", str(Path(words[0], "config.yaml"))]), "score"]
+    named = trained.read_setting(flags, EvalConfig, "plugins")
+    own = _setting_of(folder, "plugins")
+    if not named or "score" not in (*named, *own):
+        return words
+    by_section = {section_name(name): name for name in (*own, *named)}  # a file that has moved is named anew
+    left_out = [name for name in _setting_of(folder, "without") if name not in named]
+    return [*words, "--plugins", *by_section.values(), "--without", *left_out]
 
 
-def _plugins_in(flags: list[str]) -> Sequence[str]:
-    return read_early(flags, EvalConfig, {"plugins": []}, Beside(drops_objects=True))["plugins"]
+def _setting_of(run_folder: Path, key: str) -> Sequence[str]:
+    return trained.read_setting(["--config", str(run_folder / "config.yaml")], EvalConfig, key)
 
 
 def _is_a_runs_own_data(config: EvalConfig) -> bool:
     folder = _run_folder(config)
     if folder is None:
         return False
-    own = read_early(["--config", str(folder / "config.yaml")], EvalConfig, {"data.path": []})["data.path"]
-    return [user_path(path).absolute() for path in own] == [user_path(path).absolute() for path in config.data.path]
+    return _places(_setting_of(folder, "data.path")) == _places(config.data.path)
+
+
+def _places(paths: Sequence[str]) -> list[Path]:
+    return [user_path(path).resolve() for path in paths]
 
 
 def _read_settings(argv: Sequence[str], prog: str) -> EvalConfig:

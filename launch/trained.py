@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from loratrain import pretrained, printable, train
-from loratrain.arguments import Extended, parse
+from loratrain import pretrained, printable, train, user_path
+from loratrain.arguments import Extended, parse, read_early
 from loratrain.backends import devices
 from loratrain.backends.ranks import meet
 from loratrain.command_line import Beside
@@ -24,14 +24,13 @@ Keys = Mapping[str, Any]
 def parse_command(argv: Sequence[str], prog: str, kind: type[Extended]) -> Extended:
     """A folder may come first: a run, whose settings then apply, an adapter, or a model."""
     flags = list(argv)
-    if flags and _is_a_folder_name(flags[0]):
+    if flags and is_a_folder_name(flags[0]):
         return parse_for_folder(flags[0], flags[1:], prog, kind, {})
 
-    config = _parse(flags, prog, kind, {})
-    run_folder = _run_named_by(flags, config)
+    run_folder = run_named_by(flags, kind)
     names_an_adapter = any(word.lstrip("-").startswith("model.adapter") for word in flags)
     if run_folder is None or names_an_adapter:
-        return config
+        return _parse(flags, prog, kind, {})
     return _parse_for_run(str(run_folder), flags, prog, kind, {})
 
 
@@ -46,17 +45,21 @@ def _parse(flags: list[str], prog: str, kind: type[Extended], keys: Keys) -> Ext
     return parse(flags, prog, kind, beside=Beside(keys, drops_objects=True))
 
 
-def _is_a_folder_name(word: str) -> bool:
+def is_a_folder_name(word: str) -> bool:
     """As against a flag, or a key=value word."""
     return not word.startswith("-") and "=" not in Path(word).name
 
 
-def _run_named_by(flags: list[str], config: Config) -> Path | None:
+def run_named_by(flags: list[str], kind: type[Config]) -> Path | None:
     """A run's config.yaml, or its --output-dir, stands for its result too, and not for its base."""
     folders = [Path(word.removeprefix("--config=")).parent for word in flags if word.endswith("config.yaml")]
-    if config.output_dir:
-        folders.append(config.folder())
+    folders += [user_path(name) for name in read_setting(flags, kind, "output_dir") if name]
     return next(filter(is_run, folders), None)
+
+
+def read_setting(flags: list[str], kind: type[Config], key: str) -> Sequence[str]:
+    """As a list of words, before the plugins are known."""
+    return read_early(flags, kind, {key: []}, Beside(drops_objects=True))[key]
 
 
 def _parse_for_run(folder: str, flags: list[str], prog: str, kind: type[Extended], keys: Keys) -> Extended:

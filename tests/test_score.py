@@ -322,14 +322,34 @@ def test_eval_compares_with_the_base_on_the_held_out_rows(run, trained, base_run
     assert "These are the test rows" in said
     assert f"exact: {output['against_base']['exact']['verdict']}." in said
     assert "Test rows, against the base" in Page(run / "report.html").text
+    assert output["warnings"] == []
+
+
+def test_a_verdict_on_trained_rows_has_its_warning_with_it(run, data, capsys):
+    few = ["--score.max-rows", 1, "--score.max-tokens", 1, "--data.max-samples", 4]
+    output, _ = evaluated(capsys, run, "--against-base", "--data.path", Path(data[1]).parent, *few)
+    (warning,) = output["warnings"]
+    assert "the model was trained on train.jsonl" in warning
+    assert warning in Page(run / "report.html").text
+
+
+def test_eval_can_leave_the_plugin_out_or_add_another(run, capsys):
+    output, _ = evaluated(capsys, run, "--without", "score", "--only", "test")
+    assert output.keys() == {"loss", "perplexity", "rows", "scored"}
+    assert evaluate._read_settings([str(run), "--plugins", "samples"], "eval").score.by == ("exact", "number", "json")
 
 
 @pytest.mark.slow
 def test_a_run_without_the_plugin_gets_it_beside_its_own_and_is_as_released_without(flags, capsys):
     flags = [*flags, "--data.val-path", "--data.test-path", "--data.max-samples", 40, "--split.val", 0.2]
-    run = train_here(*flags, "--plugins", "samples", "--samples.prompts", "a", "--samples.max-tokens", 1)
+    flags += ["--plugins", "samples", "score", "--without", "score"]
+    run = train_here(*flags, "--samples.prompts", "a", "--samples.max-tokens", 1)
     assert evaluated(capsys, run)[0].keys() == {"loss", "perplexity", "rows", "scored"}
     assert evaluated(capsys, run)[0]["rows"] == 200
+
+    for named in ([run], ["--output-dir", run], ["--config", run / "config.yaml"]):
+        config = evaluate._read_settings(helpers.words([*named, "--plugins", "score"]), "eval")
+        assert (set(config.plugins), config.samples.prompts, config.only) == ({"samples", "score"}, ("a",), "val")
 
     Path("mine.py").write_text("def score(answer):\n    print('chatter')\n    return 1")
     output, _ = evaluated(capsys, run, "--plugins", "score", "--score.by", "mine.py")
@@ -346,6 +366,8 @@ def test_all_weights_are_compared_with_the_model_that_they_began_as(base_run, ll
     output, _ = evaluated(capsys, base_run, "--plugins", "score", "--against-base", "--output-dir", "elsewhere")
     assert answers_in("elsewhere/answers/eval-test.jsonl", "base_answer") == theirs(llama, "test")[0]
     assert output["against_base"]["exact"]["verdict"] == "better than the base, by more than noise"
+    cut_off = sum(answers_in(output["answers"], "base_cut_off"))
+    assert f"in {cut_off} of 10 rows, only the base's answer was cut off" in output["warnings"][0]
 
 
 @pytest.mark.parametrize(

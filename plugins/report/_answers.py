@@ -1,7 +1,7 @@
 """What the report shows of the score plugin's saved answers: the scores before and after, and what got worse."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -39,6 +39,7 @@ class Change:
     scores: list[list[str]]  # each a name, the mean before and after, and any interval and verdict
     worse_count: int
     worse: list[WorseRow]
+    warnings: list[str] = field(default_factory=list)
 
 
 def changes_in(folder: Path, result: dict[str, Any]) -> list[Change]:
@@ -75,7 +76,9 @@ def _against_the_base(folder: Path, result: dict[str, Any]) -> list[Change]:
     split = noted["rows_used"]
     title = f"{TITLES.get(split, split).capitalize()} rows, against the base"
     after = "Trained" if noted["step"] is None else f"Step {noted['step']:,}"
-    return [_change(title, "Base", after, [noted["answers"]], records, noted["against_base"])]
+    change = _change(title, "Base", after, [noted["answers"]], records, noted["against_base"])
+    change.warnings = noted["warnings"]
+    return [change]
 
 
 def _change(

@@ -11,6 +11,7 @@ from loratrain import InputError, printable
 from loratrain.plugins import Run
 from loratrain.plugins.score import Score, _base, _paired, _saved, refuse_same_names
 from loratrain.prepare.dataset import Rows
+from loratrain.redaction import hidden
 
 
 class Evaluation:
@@ -74,8 +75,23 @@ class Evaluation:
                 scores = [record["scores"][name] for record in both]
                 comparisons[name] = _paired.compare(name, scores, [record["base_scores"][name] for record in both])
                 run.log(_in_words(name, comparisons[name]))
+        warnings = self._warnings(records)
+        for warning in warnings:
+            run.log(f"warning: {warning}")
         base_metrics = {f"base_{name}": value for name, value in self.plugin.means(base_records).items()}
-        return base_metrics | {"against_base": {name: dataclasses.asdict(found) for name, found in comparisons.items()}}
+        against_base = {name: dataclasses.asdict(found) for name, found in comparisons.items()}
+        return base_metrics | {"against_base": against_base, "warnings": warnings}
+
+    def _warnings(self, records: Sequence[_saved.Record]) -> list[str]:
+        """What may make the verdicts mislead. It goes wherever they go."""
+        of_the_rows = [line for line in self.run.dataset.report if line.startswith("warning: ")]
+        warnings = [hidden(line.removeprefix("warning: ")) for line in of_the_rows]
+        if cut_off := sum(record["base_cut_off"] and not record["cut_off"] for record in records):
+            warnings.append(
+                f"in {cut_off:,} of {len(records):,} rows, only the base's answer was cut off. "
+                "It may score better with a higher --score.max-tokens."
+            )
+        return warnings
 
 
 def _in_words(name: str, comparison: _paired.Comparison) -> str:
