@@ -30,6 +30,7 @@ from gguf_tokenizers import (
 )
 from helpers import SMOL
 
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 ADDED = ["<order>", "größe 大"]
 TEMPLATES = {"llama2": "mistral", "mistral": "mistral_v3", "phi3": "phi3", "gemma": "gemma3"}
 
@@ -84,6 +85,24 @@ def test_llama_cpp_gives_our_ids(kind):
     assert their_ids(file, text, "--no-bos") == encoder.tokenizer.encode(text).ids
 
 
+@pytest.mark.services
+@pytest.mark.parametrize(
+    ("kind", "template", "tokens", "settings"),
+    [
+        ("olmo3", "phi4", ["<|im_start|>", "<|im_sep|>", "<|im_end|>"], {"lstrip": True, "rstrip": True}),
+        ("o200k", "phi4_mini", ["<|user|>", "<|assistant|>", "<|end|>"], {"rstrip": True}),
+        ("olmo3", "lfm2", ["def", "McDonald"], {"normalized": True}),  # plain words
+    ],
+)
+def test_added_tokens_with_settings_of_their_own(kind, template, tokens, settings):
+    tokenizer = KINDS[kind]()
+    tokenizer.add_tokens([AddedToken(token, **settings) for token in tokens])
+    encoder = encoder_of(save_tokenizer("base", tokenizer, template))
+    assert any("whitespace beside" in notice for notice in Vocabulary(encoder).notices()) == ("rstrip" in settings)
+    text = encoder.template.render([{"role": "user", "content": f"{TEXTS[-1]} {UNSEEN}"}], prompt=True)
+    assert their_ids(written(encoder), text, "--no-bos") == encoder.tokenizer.encode(text).ids
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in TEMPLATES])
 def test_the_samples_tell_every_other_name_from_the_right_one(kind):
@@ -96,7 +115,7 @@ def test_the_samples_tell_every_other_name_from_the_right_one(kind):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", pytest.param(SMOLLM3, marks=pytest.mark.soak)])
 def test_llama_cpp_gives_the_ids_of_real_tokenizers(name):
     encoder = encoder_of(name, ADDED, chat_template="chatml")
     text = chat_text(encoder) + (Path(__file__).parents[1] / "docs" / "data.md").read_text()

@@ -11,7 +11,6 @@ from loratrain import InputError, redaction
 from loratrain.plugins.export._modelfile import modelfile
 from loratrain.plugins.export._system_prompt import save_shared, shared_by, system_to_serve
 from loratrain.prepare.outputs import SYSTEM_PROMPT
-from loratrain.pretrained.gguf.vocabulary import check_vocabulary
 from loratrain.pretrained.gguf.vocabulary_template import chat_templates, prompt_text
 
 import helpers
@@ -191,7 +190,7 @@ def test_the_context_holds_the_longest_trained_row():
     assert "PARAMETER num_ctx 6000\n" in made(encoder_with("smollm2", max_length=6000))[0]
 
 
-def test_no_secret_is_written(monkeypatch, load):
+def test_no_secret_is_written(monkeypatch, load, llama):
     monkeypatch.setenv("SHOP_KEY", "planted-shop-secret")
     monkeypatch.setattr(redaction, "_variables", {"SHOP_KEY"})
     dataset = load([helpers.chat("a", "b")], "--data.system", "The key is planted-shop-secret.")
@@ -202,8 +201,10 @@ def test_no_secret_is_written(monkeypatch, load):
     assert shared_by(dataset.train, dataset.encoder)
     save_shared(Path(), dataset.train, dataset.encoder)
     assert not Path(SYSTEM_PROMPT).exists()
-    with pytest.raises(InputError, match="would save a secret"):
-        check_vocabulary(encoder_with("smollm2", chat_options=["key=planted-shop-secret"]))
+    flags = ["--model.name", llama, "--data.path", "rows.jsonl", "--data.chat-options", "key=planted-shop-secret"]
+    for file_type in ("f16", "adapter"):
+        with pytest.raises(InputError, match="would save a secret"):
+            helpers.train_here(*flags, "--max-steps", 1, "--output-dir", file_type, "--export.gguf", file_type)
 
 
 @pytest.mark.parametrize(
@@ -258,6 +259,9 @@ def test_the_system_prompt_of_the_rows_reaches_merge_and_stays_out_of_what_is_sh
     assert merged("run") == ["Modelfile", "model-f16.gguf"]
     assert f'\nSYSTEM """{system}"""\n' in Path("out/gguf/Modelfile").read_text()
     assert merged("run", "--data.system", "") == []
+    helpers.command(capsys, "merge", "run", "--export.gguf", "bf16")
+    helpers.command(capsys, "merge", "run", "--export.gguf", "f16", "--data.system", "")
+    assert holders("run") == [SYSTEM_PROMPT]  # the earlier type is not carried over
     shutil.copytree("run/adapter", "alone")
     assert merged("alone") == []
     assert merged("alone", "--data.system", system) == ["Modelfile", "model-f16.gguf"]

@@ -13,7 +13,6 @@ from tokenizers import normalizers
 from loratrain import InputError
 from loratrain.pretrained.gguf.vocabulary_kinds import SPACE, Unsupported, kind_of, steps
 from loratrain.pretrained.gguf.vocabulary_template import chat_templates, prompt_text
-from loratrain.redaction import hidden
 
 if TYPE_CHECKING:
     import gguf
@@ -34,10 +33,6 @@ PHI3_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 def check_vocabulary(encoder: Encoder) -> None:
     """Refuses a tokenizer with which llama.cpp would give other tokens than training did."""
     Vocabulary(encoder)
-    if hidden(repr(encoder.options)) != repr(encoder.options):
-        raise InputError(
-            "--export.gguf would save a secret of --data.chat-options in its chat template. Leave one out."
-        )
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int, system: str | None = None) -> None:

@@ -10,6 +10,7 @@ from loratrain.prepare.examples import Encoder
 from loratrain.prepare.layouts import Conversation
 from loratrain.prepare.messages import Message
 from loratrain.prepare.turn_ends import QUESTION
+from loratrain.redaction import hidden
 
 # What `Encoder.ask` does without a template. llama-server would take ChatML.
 PLAIN = "{%- for turn in messages %}{{ '' if loop.first else '\\n\\n' }}{{ turn['content'] }}{% endfor %}"
@@ -24,6 +25,13 @@ def prompt_text(encoder: Encoder, messages: list[Message]) -> str:
     if template is None:
         return "\n\n".join(turn["content"] for turn in messages)
     return template.render(messages, tools, prompt=True)
+
+
+def refuse_secret_options(encoder: Encoder) -> None:
+    if hidden(repr(encoder.options)) != repr(encoder.options):
+        raise InputError(
+            "--export.gguf would save a secret of --data.chat-options in its chat template. Leave one out."
+        )
 
 
 def chat_templates(encoder: Encoder, system: str | None = None) -> dict[str, str]:
@@ -54,9 +62,9 @@ def _settings(template: ChatTemplate) -> list[str]:
     """Statements that print nothing. A request may still overrule the variables that the server leaves to it."""
     values = template.special | {"tools": None} | template.options  # to OLMo 3's, undefined tools are not none
     for name in ("bos_token", "eos_token"):
-        if name in template.options or name not in values:
-            values.setdefault(name, "")  # else the server takes some token of its own choice
-        else:
+        if name not in values:
+            values[name] = ""  # or the server would take some token of its own choice
+        elif name not in template.options:
             del values[name]  # the file names it
     if _server_would_start_thinking(template):
         values["enable_thinking"] = False
