@@ -5,7 +5,9 @@ import json
 import os
 import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -122,6 +124,16 @@ def chats(tmp_path_factory):
 def tiny(llama, chats, tmp_path):
     """Flags for a short run of a tiny model."""
     return ["--model.name", llama, "--data.path", chats, "--output-dir", tmp_path / "run", "--max-steps", 3]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Neither we nor the client really wait."""
+    asked = []
+    clock = SimpleNamespace(sleep=asked.append, monotonic=time.monotonic, time=time.time)
+    for module in ("loratrain.prepare.retries", "loratrain.prepare.remote", "huggingface_hub.utils._http"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    return asked
 
 
 @pytest.fixture

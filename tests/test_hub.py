@@ -142,16 +142,6 @@ TEMPLATE = "chat_template.jinja"
 
 
 @pytest.fixture
-def pauses(monkeypatch):
-    """Neither we nor the client really wait."""
-    asked = []
-    clock = SimpleNamespace(sleep=asked.append, monotonic=time.monotonic, time=time.time)
-    for module in ("loratrain.prepare.retries", "loratrain.prepare.remote", "huggingface_hub.utils._http"):
-        monkeypatch.setattr(f"{module}.time", clock)
-    return asked
-
-
-@pytest.fixture
 def repository(hub, pauses):
     hub.publish("me/model", {"config.json": b"{}", TEMPLATE: b"text"})
     repository = Repository("me/model", "--model.name")

@@ -103,7 +103,7 @@ def test_another_tokenizer_does_not_get_the_bases_tokenizer_model(llama):
     assert Tokenizer(Repository("base", ""), Repository("other", "")).sentencepiece_file is None
 
 
-def test_tokenizer_model_comes_from_the_hub_and_a_cached_model_does_without(llama, hub, capsys):
+def test_tokenizer_model_comes_from_the_hub_and_a_cached_model_does_without(llama, hub, pauses, capsys):
     files = {file.name: file.read_bytes() for file in llama.iterdir()}
     with_pieces = read(llama, "tokenizer.json") | {"decoder": {"type": "ByteFallback"}}
     hub.publish("me/model", files | {"tokenizer.json": json.dumps(with_pieces).encode(), "tokenizer.model": PIECES})
