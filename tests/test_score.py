@@ -13,8 +13,9 @@ from test_report import HOSTILE, Page
 from test_trackers import DIARY, entries
 
 from loratrain import InputError, RunError
-from loratrain.launch import evaluate
+from loratrain.launch import evaluate, jobs
 from loratrain.plugins import _loading, _setup
+from loratrain.plugins.score import _saved
 
 import helpers
 import pipelines
@@ -88,6 +89,11 @@ def evaluated(capsys, *arguments):
         evaluate.main(helpers.words(arguments), "loratrain eval")
     printed = capsys.readouterr()
     return json.loads(printed.out), printed.err
+
+
+def eval_settings(*arguments):
+    with helpers.same_environment():
+        return evaluate._read_settings(helpers.words(arguments), "loratrain eval")
 
 
 def answers_in(path, key="answer"):
@@ -196,9 +202,10 @@ def test_a_signal_during_sampling_stops_at_that_pass(flags):
     assert len(curve(train_here(*flags, *SCORED), "val_exact")) == 2
 
 
-def test_cut_off_answers_are_counted_and_the_flags_have_their_effects(flags, trained, capsys):
+def test_sampled_answers_that_are_cut_off_are_counted(flags, trained, capsys):
     short = [*flags, *SCORED, "--max-steps", 1, "--score.max-tokens", 3]
-    run = train_here(*short, "--score.max-rows", 5, "--output-dir", "short")
+    run = train_here(*short, "--score.max-rows", 5, "--score.temperature", 3, "--output-dir", "short")
+    assert not all(answer.startswith("{") for answer in answers_in(run / "answers/val-step-000000.jsonl")), "sampled"
     assert curve(run, "val_answers_cut_off") == [1, 1]
     assert curve(trained, "val_answers_cut_off") == [0, 0]
     said = capsys.readouterr().out
@@ -209,6 +216,9 @@ def test_cut_off_answers_are_counted_and_the_flags_have_their_effects(flags, tra
     ):
         assert words in said
 
+
+@pytest.mark.soak
+def test_sampled_answers_do_not_depend_on_their_batches(flags, trained):
     whole = answers_in(trained / "answers/val-step-000000.jsonl")
     hot = [*flags, *SCORED, "--max-steps", 1, "--score.temperature", 3, "--score.max-tokens", 16, "--score.at-a-time"]
     runs = [train_here(*hot, count, "--output-dir", f"hot-{count}") for count in (5, 12)]
@@ -222,6 +232,7 @@ def test_the_memory_plan_counts_the_cache(flags):
         train_here(*flags)
 
 
+@pytest.mark.soak
 def test_an_answer_ends_at_the_models_last_position(llama, data):
     shutil.copytree(llama, "short")
     settings = json.loads(Path("short/config.json").read_text())
@@ -230,9 +241,8 @@ def test_an_answer_ends_at_the_models_last_position(llama, data):
     assert curve(run, "val_answers_cut_off")[0] == 1
 
 
-@pytest.mark.parametrize(
-    "more", [["--data.stream"], pytest.param(["--task", "dpo"], marks=pytest.mark.soak), ["--task", "grpo"]], ids=str
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("more", [["--data.stream"], ["--task", "dpo"], ["--task", "grpo"]], ids=str)
 def test_other_objectives_and_streams_ask_the_same(flags, trained, more):
     if "--task" in more:
         turns = [row["messages"] for row in ROWS["val"]]
@@ -287,7 +297,7 @@ def test_a_task_with_a_head_is_refused(llama, task):
 # --- The saved answers ---
 
 
-def test_answers_are_never_data_and_replace_nobodys_file(flags, run, llama, capsys):
+def test_answers_are_never_data_and_replace_nobodys_file(flags, run, llama):
     shutil.copytree(run / "answers", "data/copied")
     write_rows("data/own.jsonl", [chat("a cat", "yes")])
     assert len(helpers.prepared("--model.name", llama, "--data.path", "data").train) == 1
@@ -297,10 +307,8 @@ def test_answers_are_never_data_and_replace_nobodys_file(flags, run, llama, caps
     with pytest.raises(InputError, match="answers is where the answers would be saved"):
         train_here(*flags, *SCORED, "--output-dir", "mine")
 
-    few = ["--score.max-rows", 1, "--score.max-tokens", 2]
-    first = Path(evaluated(capsys, run, *few)[0]["answers"])
-    first.write_text("with my notes")
-    assert evaluated(capsys, run, *few)[0]["answers"] == "run/answers/eval-test-2.jsonl"
+    (run / "answers/eval-test.jsonl").write_text("with my notes")
+    assert _saved.write(run, "eval-test", [{"row": 0}]).name == "eval-test-2.jsonl"
     train_here(*flags, "--output-dir", run, "--fresh")
     assert (run / "earlier-1/answers/eval-test.jsonl").read_text() == "with my notes"
     assert not (run / "answers").exists()
@@ -333,10 +341,10 @@ def test_a_verdict_on_trained_rows_has_its_warning_with_it(run, data, capsys):
     assert warning in Page(run / "report.html").text
 
 
-def test_eval_can_leave_the_plugin_out_or_add_another(run, capsys):
-    output, _ = evaluated(capsys, run, "--without", "score", "--only", "test")
-    assert output.keys() == {"loss", "perplexity", "rows", "scored"}
-    assert evaluate._read_settings([str(run), "--plugins", "samples"], "eval").score.by == ("exact", "number", "json")
+def test_eval_can_leave_the_plugin_out_or_add_another(trained):
+    without = eval_settings(trained, "--without", "score")
+    assert (hasattr(without, "score"), without.only) == (False, "all")
+    assert eval_settings(trained, "--plugins", "samples").score.by == ("exact", "number", "json")
 
 
 @pytest.mark.slow
@@ -344,11 +352,11 @@ def test_a_run_without_the_plugin_gets_it_beside_its_own_and_is_as_released_with
     flags = [*flags, "--data.val-path", "--data.test-path", "--data.max-samples", 40, "--split.val", 0.2]
     flags += ["--plugins", "samples", "score", "--without", "score"]
     run = train_here(*flags, "--samples.prompts", "a", "--samples.max-tokens", 1)
-    assert evaluated(capsys, run)[0].keys() == {"loss", "perplexity", "rows", "scored"}
-    assert evaluated(capsys, run)[0]["rows"] == 200
+    output, _ = evaluated(capsys, run)
+    assert (output.keys(), output["rows"]) == ({"loss", "perplexity", "rows", "scored"}, 200)
 
     for named in ([run], ["--output-dir", run], ["--config", run / "config.yaml"]):
-        config = evaluate._read_settings(helpers.words([*named, "--plugins", "score"]), "eval")
+        config = eval_settings(*named, "--plugins", "score")
         assert (set(config.plugins), config.samples.prompts, config.only) == ({"samples", "score"}, ("a",), "val")
 
     Path("mine.py").write_text("def score(answer):\n    print('chatter')\n    return 1")
@@ -373,8 +381,8 @@ def test_all_weights_are_compared_with_the_model_that_they_began_as(base_run, ll
 @pytest.mark.parametrize(
     "more",
     [
-        "--quant.type nf4 --data.chat-template llama3 --lora.full-modules norm lm_head",
-        "--lora.tokens {new} --data.system <99>",
+        "--quant.type nf4 --lora.full-modules norm --lora.tokens {new} --data.system <99>",
+        pytest.param("--data.chat-template llama3 --lora.full-modules norm lm_head", marks=pytest.mark.soak),
         pytest.param(
             "--quant.type nf4 --export.what model --lora.tokens {new} --data.system <99>", marks=pytest.mark.soak
         ),
@@ -445,11 +453,16 @@ def test_a_report_of_several_runs_fills_the_best_cells_of_a_run_whose_best_is_it
 # --- Ranks, sweeps and the pipeline ---
 
 
-@pytest.mark.slow
-def test_the_answers_are_the_same_on_two_ranks_under_each_backend(flags, tmp_path):
+@pytest.mark.parametrize(
+    "backends",
+    [
+        pytest.param({"ddp": [], "fsdp": []}, marks=pytest.mark.slow, id="ddp-fsdp"),
+        pytest.param({"deepspeed": ["--deepspeed.config", "zero3.json"]}, marks=pytest.mark.soak, id="deepspeed"),
+    ],
+)
+def test_the_answers_are_the_same_on_two_ranks_under_each_backend(flags, tmp_path, backends):
     zero3 = {"stage": 3, "stage3_param_persistence_threshold": 0}
     Path("zero3.json").write_text(json.dumps({"zero_optimization": zero3}))
-    backends = {"ddp": [], "fsdp": [], "deepspeed": ["--deepspeed.config", "zero3.json"]}
     flags = [*flags, *SCORED, "--data.test-path", "--score.max-tokens", 24]
     alone = train_here(*flags)
     flags += ["--micro-tokens", 100, "--score.at-a-time", 5]  # three batches, so one rank runs out
@@ -463,7 +476,14 @@ def test_the_answers_are_the_same_on_two_ranks_under_each_backend(flags, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_sweep_ranks_by_a_score(flags, capsys):
+def test_a_sweep_ranks_by_a_score(flags, capsys, monkeypatch):
+    start = jobs.Job
+
+    def in_this_process(words, log, share):  # test_sweep.py has trials in processes of their own
+        train_here(*words[len(jobs.train_command(1)) :])
+        return start(["true"], log, share)
+
+    monkeypatch.setattr(jobs, "Job", in_this_process)
     space = {"method": "grid", "metric": {"name": "exact", "goal": "maximize"}}
     Path("sweep.yaml").write_text(yaml.safe_dump(space | {"parameters": {"optim.lr": {"values": [0.1, 1e-6]}}}))
     with pytest.raises(InputError, match="Add --plugins score"):
