@@ -1,4 +1,4 @@
-"""Writes the adapter, the merged model, or both, each with its tokenizer and a model card; and on request GGUF."""
+"""Writes the adapter, the merged model or both, with tokenizer and model card; and on request GGUF."""
 
 from __future__ import annotations
 
