@@ -96,6 +96,7 @@ def test_every_plugin_is_listed_with_a_line_and_is_in_the_docs(capsys):
     shown, docs = command(capsys, "plugins"), "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     assert re.search(r"mine +Does my thing", shown)
     folders = [path.parent.name for path in ROOT.glob("plugins/*/__init__.py") if "@dataclass" in path.read_text()]
-    for name in [*folders, *(path.stem for path in (ROOT / "plugins").rglob("[!_]*.py"))]:
+    files = [path for path in (ROOT / "plugins").rglob("[!_]*.py") if not path.parent.name.startswith("_")]
+    for name in [*folders, *(path.stem for path in files)]:
         assert re.search(rf"\n  {name} +\S.{{10,101}}\n", shown), name
         assert f"`{name}`" in docs
