@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from loratrain import RunError, __version__
-from loratrain.checkpoint.folder import naming_a_full_disk
 from loratrain.checkpoint.ownership import EXPORTS, format_folders
 from loratrain.plugins import Hooks, Plugin, Run
 from loratrain.plugins.export import _exports, _gguf, _processor, _servers
@@ -75,6 +74,8 @@ class Export(Plugin):
         return _gguf.Gguf(self.gguf_types, run.origin, run.architecture, run.dataset.encoder, classifies)
 
     def write_gguf(self, run: Run, network: Network, record: dict[str, Any], complete: Path) -> None:
+        from loratrain.checkpoint.folder import naming_a_full_disk
+
         try:
             with naming_a_full_disk(run.folder):
                 self.gguf_files(run).write(run.folder, network, record, run.folder, run.log)
