@@ -54,8 +54,8 @@ def main(argv: Sequence[str], prog: str) -> None:
             exporter.write_model(folder, network, origin, encoder, head)
             export.describe(folder, origin, encoder, record)
         print(f"Merged model: {target}")
-    if exporter.formats and origin.adapter:
-        adapter = origin.adapter.require("adapter_config.json").parent
+    if exporter.formats:
+        adapter = origin.adapter.require("adapter_config.json").parent if origin.adapter else None
         with naming_a_full_disk(parent):
             exporter.write_formats(parent, exporter.result(network, origin, encoder, head, adapter), record, run.log)
         print(f"Also: {', '.join(str(parent / name) for name in exporter.formats)}")

@@ -273,6 +273,9 @@ def test_merge_converts_a_run_that_trained_all_weights(quick, capsys):
     assert np.array_equal(tensors(run / "gguf/model-f32.gguf")["output_norm.weight"].data, trained.numpy())
     train_here(*quick, "--lora.r", 0, "--export.gguf", "f32")
     assert "Nothing to do" in capsys.readouterr().out
+    with mock.patch.dict(_formats.FORMATS, own=lambda folder, result: (folder / str(result.adapter)).touch()):
+        command(capsys, "merge", run, "--export.gguf", "f32", "--export.formats", "own")
+    assert files(run / "own") == ["None", "loratrain.json"]
 
 
 def test_a_plugins_own_format_named_gguf_keeps_working(quick):
