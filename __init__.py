@@ -70,18 +70,30 @@ def one_message(store: Any) -> Iterator[None]:
         with redaction.hidden_on_console():
             yield
     except Exception as error:
-        if isinstance(error, RunError):
-            store.compare_set("error", "", f"{error.exit_status} {error}")
-        elif not store.check(["error"]):  # else this is a collective that a leaving rank broke
+        first = first_run_error(store, error)
+        if first is None:
             raise
-        status, message = store.get("error").decode().split(" ", 1)
+        status, message = first
         node = f"told node {os.environ.get('GROUP_RANK', 0)}"
         is_first_on_its_node = store.add(f"{node}/turn", 1) == 1
         if is_first_on_its_node:
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
             store.set(node, "done")
         store.wait([node])
-        sys.exit(int(status))
+        sys.exit(status)
+
+
+def first_run_error(store: Any, error: Exception) -> tuple[int, str] | None:
+    """The exit status and the message of the first RunError on any rank, which may be this rank's `error`.
+
+    If there is one, any other error is a collective that the leaving rank broke.
+    """
+    if isinstance(error, RunError):
+        store.compare_set("error", "", f"{error.exit_status} {error}")
+    elif not store.check(["error"]):
+        return None
+    status, message = store.get("error").decode().split(" ", 1)
+    return int(status), message
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -167,23 +167,19 @@ def _with_the_runs_plugins(argv: Sequence[str]) -> list[str]:
     if folder is None or not trained.is_run(folder):
         return words
     named = trained.read_setting(flags, EvalConfig, "plugins")
-    own = _setting_of(folder, "plugins")
+    own = trained.setting_of(folder, EvalConfig, "plugins")
     if not named or "score" not in (*named, *own):
         return words
     by_section = {section_name(name): name for name in (*own, *named)}  # a file that has moved is named anew
-    left_out = [name for name in _setting_of(folder, "without") if name not in named]
+    left_out = [name for name in trained.setting_of(folder, EvalConfig, "without") if name not in named]
     return [*words, "--plugins", *by_section.values(), "--without", *left_out]
-
-
-def _setting_of(run_folder: Path, key: str) -> Sequence[str]:
-    return trained.read_setting(["--config", str(run_folder / "config.yaml")], EvalConfig, key)
 
 
 def _is_a_runs_own_data(config: EvalConfig) -> bool:
     folder = _run_folder(config)
     if folder is None:
         return False
-    return _places(_setting_of(folder, "data.path")) == _places(config.data.path)
+    return _places(trained.setting_of(folder, EvalConfig, "data.path")) == _places(config.data.path)
 
 
 def _places(paths: Sequence[str]) -> list[Path]:

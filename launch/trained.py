@@ -62,6 +62,11 @@ def read_setting(flags: list[str], kind: type[Config], key: str) -> Sequence[str
     return read_early(flags, kind, {key: []}, Beside(drops_objects=True))[key]
 
 
+def setting_of(run_folder: Path, kind: type[Config], key: str) -> Sequence[str]:
+    """As `read_setting`, from a run's config.yaml."""
+    return read_setting(["--config", str(run_folder / "config.yaml")], kind, key)
+
+
 def _parse_for_run(folder: str, flags: list[str], prog: str, kind: type[Extended], keys: Keys) -> Extended:
     of_run = ["--config", str(Path(folder, "config.yaml")), "--model.adapter", folder]
     if Path(folder, "model").is_dir() and not Path(folder, "adapter").is_dir():  # the merged model is not quantised

@@ -5,7 +5,7 @@ from typing import Any
 
 from loratrain.checkpoint.identity import another_run
 from loratrain.config_keys import differences, dotted
-from loratrain.plugins import HOOKS, Plugin, Run, _finding
+from loratrain.plugins import HOOKS, Plugin, Run, _finding, _overrides
 from loratrain.plugins.score import Score
 from loratrain.plugins.stores._store import Store
 from loratrain.prepare import objects
@@ -46,7 +46,7 @@ def _changes(run: Run, before: dict[str, Any], now: dict[str, Any]) -> list[str]
 
 def _only_passes_on(plugin: Plugin) -> bool:
     """A store, or a file that registers an export format: both may be added to a run that has ended."""
-    has_hooks = any(getattr(type(plugin), hook) is not getattr(Plugin, hook) for hook in HOOKS)
+    has_hooks = any(_overrides(plugin, hook) for hook in HOOKS)
     return isinstance(plugin, Store) or not (has_hooks or isinstance(plugin, Score))  # the loop calls that one itself
 
 

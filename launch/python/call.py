@@ -18,7 +18,7 @@ import numpy as np
 
 from loratrain import InputError
 from loratrain.arguments import DEFAULT_PLUGINS
-from loratrain.command_line import MAX_DEPTH, Beside, key_of
+from loratrain.command_line import MAX_DEPTH, Beside, key_of, section_name
 from loratrain.config import Config
 from loratrain.config_keys import default_of, flatten, settings_of
 from loratrain.launch.python import sections
@@ -73,7 +73,7 @@ class CallReader(contextlib.ExitStack):
             raise InputError("task is None. Name one, or leave it out for sft.")
         named = [item for key in ("task", "plugins") for item in _items(given.get(key, [])) if _is_a_name(item)]
         self.taken = {*dir(Config()), "config", "help", *DEFAULT_PLUGINS, *_finding.built_in(Plugin)}
-        self.taken |= {key_of(os.path.basename(name).removesuffix(".py")) for name in named}  # noqa: PTH119
+        self.taken |= {section_name(os.fspath(name)) for name in named}
         for key, value in given.items():
             self.call.keys[key] = self._value(key, value)
         return self.call

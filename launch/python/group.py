@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would keep the first group for ever, as a default argument
 
-from loratrain import InputError, Preempted, RunError
+from loratrain import InputError, Preempted, RunError, first_run_error
 from loratrain.backends import deepspeed, ranks
 from loratrain.launch.python.process import let_go, no_exit
 
@@ -52,12 +52,10 @@ def _one_error(store: dist.Store) -> Iterator[None]:
     try:
         with no_exit():
             yield
-    except RunError as error:
-        store.compare_set("error", "", f"{error.exit_status} {error}")
-        raise
-    except Exception:
-        if not store.check(["error"]):  # else this is a collective that a leaving rank broke
+    except Exception as error:
+        first = first_run_error(store, error)
+        if first is None or isinstance(error, RunError):
             raise
-        status, message = store.get("error").decode().split(" ", 1)
+        status, message = first
         kinds = {kind.exit_status: kind for kind in (InputError, Preempted)}
-        raise kinds.get(int(status), RunError)(message) from None
+        raise kinds.get(status, RunError)(message) from None

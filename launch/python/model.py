@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from loratrain import InputError, printable
-from loratrain.arguments import check_limits, parse, read_early
+from loratrain.arguments import check_limits, parse
 from loratrain.command_line import Beside
 from loratrain.config import Data
 from loratrain.config_keys import fields_of
@@ -154,8 +154,7 @@ def _with_its_plugins(folder: str, beside: Beside) -> Mapping[str, Any]:
     """The call's plugins add to a run's, since its config.yaml has their settings too."""
     if "plugins" not in beside.keys or not trained.is_run(Path(folder)):
         return beside.keys
-    saved = ["--config", str(Path(folder, "config.yaml"))]
-    own = read_early(saved, GenerateConfig, {"plugins": []}, Beside(drops_objects=True))["plugins"]
+    own = trained.setting_of(Path(folder), GenerateConfig, "plugins")
     return {**beside.keys, "plugins": [*own, *(beside.keys["plugins"] or ())]}
 
 
