@@ -13,7 +13,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from loratrain import InputError
 from loratrain.prepare.scratch import byte_tokenizer
 from loratrain.pretrained.gguf import vocabulary_kinds
-from loratrain.pretrained.gguf.vocabulary import Vocabulary, add_vocabulary, check_vocabulary
+from loratrain.pretrained.gguf.vocabulary import Vocabulary, add_vocabulary
 
 from gguf_tokenizers import (
     KINDS,
@@ -179,7 +179,7 @@ def stripping():
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(make, reason):
     encoder = encoder_of(save_tokenizer("base", make(), "smollm2"))
     with pytest.raises(InputError, match=f"--export.gguf: the tokenizer .*{reason}.*--export.what model"):
-        check_vocabulary(encoder)
+        Vocabulary(encoder)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,16 @@ def train_on(count: int, call: Call) -> Outcome:
 
 def _pickled(call: Call) -> bytes:
     """With the families and the export formats that the program itself has registered."""
+    families = _registered("loratrain.families", "FAMILIES")
+    formats = _registered("loratrain.plugins.export._formats", "FORMATS")
+    try:
+        return objects.pickled((call, families, formats))
+    except Exception:
+        _refuse_unpicklable(call)
+        raise
+
+
+def _refuse_unpicklable(call: Call) -> None:
     for reference, thing in (call.functions | call.plugins).items():
         try:
             objects.pickled(thing)
@@ -70,9 +80,6 @@ def _pickled(call: Call) -> bytes:
                 f"{objects.name_in(reference)} cannot be sent to the ranks: {error}. Have it make what can't be "
                 "pickled when it is first called, or train on one rank."
             ) from error
-    families = _registered("loratrain.families", "FAMILIES")
-    formats = _registered("loratrain.plugins.export._formats", "FORMATS")
-    return objects.pickled((call, families, formats))
 
 
 def _registered(module: str, registry: str) -> dict[str, Any]:

@@ -48,8 +48,9 @@ def is_of_same_step(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def carry_over(folder: Path, new: Path) -> None:
     """Gives `new` those files of an export that it lacks, if they are as they were written."""
+    present = _names(folder)
     for name, entry in record_in(folder).get("files", {}).items():
-        if name in _names(folder) and not (new / name).exists() and sha256(folder / name) == entry["sha256"]:
+        if name in present and not (new / name).exists() and sha256(folder / name) == entry["sha256"]:
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             _link_or_copy(folder / name, new / name)
 

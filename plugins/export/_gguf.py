@@ -88,7 +88,7 @@ class Gguf:
     def __init__(self, types: list[str], origin: Origin, shape: Architecture, encoder: Encoder, classifies: bool):
         from loratrain.pretrained.gguf.architectures import converter_for
         from loratrain.pretrained.gguf.keys import Unsupported
-        from loratrain.pretrained.gguf.vocabulary import check_vocabulary
+        from loratrain.pretrained.gguf.vocabulary import Vocabulary
         from loratrain.pretrained.gguf.vocabulary_template import refuse_secret_options
 
         self.types = types
@@ -111,8 +111,7 @@ class Gguf:
         for file_type in _llama_quantize.among(types):
             _llama_quantize.check_width(shape.width, file_type)
         refuse_secret_options(encoder)
-        if self.model_types:
-            check_vocabulary(encoder)
+        self.vocabulary = Vocabulary(encoder) if self.model_types else None
 
     def check_adapter(self, network: Network) -> None:
         from loratrain.pretrained.gguf.adapter import check_adapter
@@ -127,11 +126,9 @@ class Gguf:
 
     def tell_of_limits(self, log: Log) -> None:
         from loratrain.plugins.export._modelfile.engine import engine_notices
-        from loratrain.pretrained.gguf.vocabulary import Vocabulary
 
         notices = self.converter.notices()
-        if self.model_types:
-            vocabulary = Vocabulary(self.encoder)
+        if vocabulary := self.vocabulary:
             notices += vocabulary.notices()
             notices += engine_notices(self.converter.architecture, self.converter.metadata(), vocabulary.kind.pre)
         if self.model_types and self.converter.shape.has_tower:

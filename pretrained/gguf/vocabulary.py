@@ -30,11 +30,6 @@ STRIPPING_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 PHI3_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 
 
-def check_vocabulary(encoder: Encoder) -> None:
-    """Refuses a tokenizer with which llama.cpp would give other tokens than training did."""
-    Vocabulary(encoder)
-
-
 def add_vocabulary(writer: gguf.GGUFWriter, encoder: Encoder, size: int, system: str | None = None) -> None:
     """`size` is the number of rows in the embedding. Call it after `add_name`: the name changes how llama.cpp reads."""
     vocabulary = Vocabulary(encoder)
@@ -100,7 +95,7 @@ def _add_special_ids(writer: gguf.GGUFWriter, encoder: Encoder, size: int) -> No
 
 
 class Vocabulary:
-    """Our tokenizer, and the settings with which llama.cpp does the same."""
+    """Our tokenizer, and the settings with which llama.cpp does the same. Making this refuses one that has none."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
