@@ -112,9 +112,10 @@ def user_path(*parts: str | Path) -> Path:
     return Path(os.path.expanduser(Path(*parts)))  # noqa: PTH111
 
 
-def limits(default: Any, low: float, below: float = math.inf) -> Any:
+def limits(default: Any, low: float, below: float = math.inf, *, kw_only: bool = False) -> Any:
     """A setting whose numbers must lie in [low, below). Plugins may use it too."""
-    return dataclasses.field(default=default, metadata={"limits": (low, below)})
+    options: dict[str, Any] = {"kw_only": True} if kw_only else {}  # False would overrule the class's own
+    return dataclasses.field(default=default, metadata={"limits": (low, below)}, **options)
 
 
 def allocator_defaults() -> dict[str, str]:

@@ -18,6 +18,7 @@ EXAMPLE_DATA = Path(__file__).parent / "examples" / "orders.jsonl"
 NOT_IN_FOLDER_NAME = {
     *("epochs", "max_steps", "resume", "fresh"),
     *("backend", "fsdp", "deepspeed", "precision", "device", "speed", "micro_tokens", "checkpoint_layers"),
+    *("tile_tokens", "offload_activations", "context_parallel"),
     *("eval_every", "save_every", "log_every", "plugins", "without", "deterministic"),
     *("data.cache_dir", "data.skip_bad_rows", "data.ignore_media"),
 }
@@ -285,6 +286,12 @@ class Config:
     """Tokens per forward pass on one rank. Changes memory and speed, not the gradients."""
     checkpoint_layers: int | Literal["auto", "all"] = limits("auto", 0)
     """Activation checkpointing: how many layers are recomputed in backward to save memory."""
+    tile_tokens: int | Literal["auto"] = limits("auto", 0, kw_only=True)
+    """All but attention works on this many of a pass's tokens at a time, and again in backward; 0 for all at once."""
+    offload_activations: bool = field(default=False, kw_only=True)
+    """Keep checkpointed layers' inputs in host memory. Without this, auto does so only if nothing else fits."""
+    context_parallel: int = limits(1, 1, kw_only=True)
+    """Split each row over this many ranks, under DDP or FSDP."""
     epochs: float = limits(1.0, 1e-9)
     """Passes over the training rows."""
     max_steps: int | None = limits(None, 1)

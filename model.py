@@ -5,6 +5,7 @@ Shapes: T tokens in a batch, and S scored positions among them, which are those 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -20,9 +21,11 @@ from loratrain.layers.context import ATTENTION, Context
 from loratrain.layers.deferred import Sum
 from loratrain.layers.heads import Head, Score
 from loratrain.layers.layer_embeddings import LayerEmbeddings
-from loratrain.layers.norms import deferred
+from loratrain.layers.norms import Norm, deferred
+from loratrain.layers.offloading import Offloader
 from loratrain.layers.rope import RotaryEmbedding
 from loratrain.layers.sublayer import Mixer, Sublayer, select
+from loratrain.layers.tiling import in_tiles
 from loratrain.lora import Embedding
 
 Link = tuple[str, int]  # names a tensor that goes to blocks beside the residual stream: what it is, and whose
@@ -32,11 +35,26 @@ def checkpointable(forward: Callable[..., Any]) -> Callable[..., Any]:
     """In a block that is `checkpointed`, keeps only the inputs, and runs forward again during backward."""
 
     def maybe_checkpointed(block: Block, x: Tensor, *rest: Any) -> Any:
-        if block.checkpointed and torch.is_grad_enabled():
-            return checkpoint(forward, block, x, *rest, use_reentrant=False)
-        return forward(block, x, *rest)
+        if not (block.checkpointed and torch.is_grad_enabled()):
+            return forward(block, x, *rest)
+        contexts = contextlib.nullcontext(), _Recomputing(block)
+        with block.offloader.keeping(x) if block.offloader else contextlib.nullcontext():
+            return checkpoint(forward, block, x, *rest, use_reentrant=False, context_fn=lambda: contexts)
 
     return maybe_checkpointed
+
+
+@dataclass
+class _Recomputing:
+    """Tells a block that its forward runs only to find what backward needs."""
+
+    block: Block
+
+    def __enter__(self) -> None:
+        self.block.is_recomputing = True
+
+    def __exit__(self, *error: object) -> None:
+        self.block.is_recomputing = False
 
 
 class Block(nn.Module):
@@ -46,6 +64,9 @@ class Block(nn.Module):
     # families/_linked_block.py has a block with some.
     reads: tuple[Link, ...] = ()
     writes: tuple[Link, ...] = ()
+    tile_tokens = 0  # a longer pass is tiled; 0 for none
+    offloader: Offloader | None = None  # keeps its input, if it is checkpointed
+    is_recomputing = False
 
     def __init__(self, attention_norm: nn.Module, attention: Mixer, mlp_norm: nn.Module, mlp: Sublayer) -> None:
         super().__init__()
@@ -62,8 +83,34 @@ class Block(nn.Module):
         `Sum` and `deferred` leave the add and the norms to the products that read them, which saves memory.
         `angles` are RoPE's, `attend` mixes this batch's tokens, and `keep` picks the positions to return, if not all.
         """
-        h = Sum(select(x, keep), self.attention(deferred(self.attention_norm, x), angles, attend, keep))
+        if 0 < self.tile_tokens < len(x):
+            return self.tiled_forward(x, angles, attend, keep)
+        return self.add_mlp(select(x, keep), self.attention(deferred(self.attention_norm, x), angles, attend, keep))
+
+    def add_mlp(self, x: Tensor, from_attention: Tensor) -> Tensor:
+        h = Sum(x, from_attention)
         return h + self.mlp(deferred(self.mlp_norm, h))  # type: ignore[no-any-return]
+
+    def tiled_forward(
+        self, x: Tensor, angles: Tensor | None, attend: Callable[..., Tensor], keep: Tensor | None, *links: Any
+    ) -> Tensor:
+        """The same, where only `attend` sees more than a tile of tokens at a time. `links` go to `add_mlp`."""
+
+        def before(x: Tensor, angles: Tensor | None) -> tuple[Tensor, ...]:
+            return self.attention.project_inputs(deferred(self.attention_norm, x), angles)
+
+        def after(x: Tensor, *rest: Tensor) -> Tensor:
+            if self.is_recomputing:  # that is only for a tile's inputs: its own backward computes it from those
+                return x
+            return self.add_mlp(x, self.attention.output(*rest[len(links) :]), *rest[: len(links)])
+
+        mixed = self.attention.mix(attend, *in_tiles(before, self.tile_tokens, x, angles))
+        output: Tensor = in_tiles(after, self.tile_tokens, *(select(part, keep) for part in (x, *links, *mixed)))
+        return output
+
+    def can_tile(self) -> bool:
+        """Not if a subclass or a plugin has brought a forward of its own, which would leave out the tiles."""
+        return type(self).forward is Block.forward and "forward" not in vars(self) and self.attention.can_tile()
 
     def configure(self, fast: bool, checkpointed: bool) -> None:
         self.attention.configure(fast, self.attention_norm)
@@ -131,7 +178,7 @@ class Decoder(nn.Module):
         return x
 
     def through_blocks(self, x: Tensor, batch: Batch, cache: KeyValueCache | None = None) -> Tensor:
-        context = Context(batch, cache, self.attention_kernel, like=x)
+        context = Context(batch, cache, self.attention_kernel, like=x.new_empty(0))
         angles = {rotary.rope: rotary.angles(batch, self.dtype) for rotary in self.rotary}
         return self.call_blocks(x, context, lambda mixer: angles[mixer.rope] if mixer.rope else None)
 
@@ -169,6 +216,15 @@ class Decoder(nn.Module):
         # The first layers are checkpointed, since backward frees the last ones' activations soonest anyway.
         for layer, block in enumerate(self.blocks):
             block.configure(fast, checkpointed=layer < checkpoint_layers)
+
+    def configure_long_rows(self, *, tile_tokens: int = 0, offloaded_layers: int = 0) -> None:
+        """Trades time for memory, with the same gradients. Only a checkpointed block offloads its input."""
+        offloader = Offloader()
+        for layer, block in enumerate(self.blocks):
+            block.tile_tokens = tile_tokens if block.can_tile() else 0
+            block.offloader = offloader if layer < offloaded_layers else None
+        if isinstance(self.norm, Norm):
+            self.norm.tile_tokens = tile_tokens
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -254,6 +310,9 @@ class Architecture:
 
     def can_share_prefix(self, max_length: int) -> bool:
         return not self.pads_rows and all(mixer.can_share_prefix(max_length) for mixer in self.mixers)
+
+    def can_tile(self) -> bool:
+        return self.has_our_layers and all(block.can_tile() for block in self.blocks)
 
     def cache_is_valid(self, lengths: Collection[int]) -> bool:
         """In decoding: whether the cache still holds, now that the rows have grown by a token to these lengths."""

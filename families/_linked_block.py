@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loratrain.layers.deferred import Sum
 from loratrain.layers.norms import NoNorm, deferred
 from loratrain.layers.sublayer import Sublayer, select
 from loratrain.model import Block, checkpointable
@@ -46,12 +45,22 @@ class LinkedBlock(Block):
                 own_keys_values.extend(keys_values)
             return attend(q, *keys_values, *borrowed)
 
-        h = Sum(select(x, keep), self.attention(deferred(self.attention_norm, x), angles, attend_linked, keep))
-        x = h + self.mlp(deferred(self.mlp_norm, h))
-        if self.embedding_mlp is not None and embedded is not None:
-            x = x + self.embedding_mlp(x, select(embedded, keep))
-        x = x * self.gain.to(x.dtype)
+        links = [] if embedded is None else [embedded]
+        if 0 < self.tile_tokens < len(x):
+            x = self.tiled_forward(x, angles, attend_linked, keep, *links)
+        else:
+            from_attention = self.attention(deferred(self.attention_norm, x), angles, attend_linked, keep)
+            x = self.add_mlp(select(x, keep), from_attention, *(select(link, keep) for link in links))
         return (x, *own_keys_values) if self.writes else x
+
+    def add_mlp(self, x: Tensor, from_attention: Tensor, embedded: Tensor | None = None) -> Tensor:
+        x = super().add_mlp(x, from_attention)
+        if self.embedding_mlp is not None and embedded is not None:
+            x = x + self.embedding_mlp(x, embedded)
+        return x * self.gain.to(x.dtype)
+
+    def can_tile(self) -> bool:
+        return self.attention.can_tile()
 
     def configure(self, fast: bool, checkpointed: bool) -> None:
         super().configure(fast, checkpointed)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Logits that exist at a time: on a CPU few enough to stay in its cache, on a card enough to fill it.
 LOGITS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**26}
+TILE_POSITIONS = {"cpu": 2**11, "cuda": 2**14}  # under a frozen head; each takes some rows of the width in fp32
 WIDEST_SLICE = 16384  # the kernel holds a row of a slice in registers
 
 
@@ -39,6 +40,10 @@ def log_probs(
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(log_probs_reference, x, weight, y, cap, use_reentrant=False) for x, y in chunks])
     wants_grad = hidden.requires_grad and torch.is_grad_enabled()
+    size = TILE_POSITIONS["cpu" if hidden.is_cpu else "cuda"]
+    if len(hidden) > size:
+        tiles = zip(hidden.split(size), targets.split(size), strict=True)
+        return torch.cat([_LogProbs.apply(x, weight, y, wants_grad, triton, cap) for x, y in tiles])
     result: Tensor = _LogProbs.apply(hidden, weight, targets, wants_grad, triton, cap)
     return result
 

@@ -1,7 +1,7 @@
 """Causal self-attention with grouped keys, over packed documents.
 
 A variant is a subclass in a file of its own. It overrides a step: `make_input_layers` with `input_layers`,
-`project_heads`, `normalise`, `bind`, or `forward` itself.
+`project_heads`, `normalise`, `bind`, or one of a Mixer's three.
 """
 
 import functools
@@ -17,14 +17,14 @@ from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
 from loratrain.layers.norms import NoNorm, Norm, kept_by_norm
 from loratrain.layers.rope import Rope, apply_rope
-from loratrain.layers.sublayer import FP32_BYTES, Memory, Mixer, Setup, select
+from loratrain.layers.sublayer import FP32_BYTES, Memory, Mixer, Setup
 from loratrain.lora import Linear
 
 MakeLinear = Callable[[int], Linear]  # from the residual stream to so many heads
 
 
 class Attention(Mixer, UsesKernels):
-    token_wise = ("queries_keys_values", "output")
+    token_wise = ("project_inputs", "output")
     keeps_cache = True
 
     def __init__(
@@ -71,12 +71,7 @@ class Attention(Mixer, UsesKernels):
             self.k = linear(self.kv_heads)
             self.v = linear(self.kv_heads)
 
-    def forward(self, x: Deferred, angles: Tensor | None, attend: Attend, keep: Tensor | None) -> Tensor:
-        q, k, v = self.queries_keys_values(x, angles)
-        attended = attend(q, k, v).flatten(1)  # [T, heads * D]
-        return self.output(select(attended, keep))
-
-    def queries_keys_values(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
         """q [T, heads, D], and k and v [T, kv_heads, D]."""
         q, k, v = self.project_heads(x)
         return self.prepare(q, k, v, angles)
@@ -106,6 +101,9 @@ class Attention(Mixer, UsesKernels):
         if self.triton_rope:
             return fused.triton_rotate(q, k, *angles.unbind(1))
         return apply_rope(q, angles, self.rotate), apply_rope(k, angles, self.rotate)
+
+    def mix(self, attend: Attend, *heads: Tensor) -> Sequence[Tensor]:
+        return [attend(*heads).flatten(1)]  # [T, heads * D]
 
     def output(self, attended: Tensor) -> Tensor:
         (projected,) = self.project([self.out], fused.identity, attended)

@@ -1,7 +1,7 @@
 """Short causal convolutions over tokens, and LFM2's mixer, which is little more than one."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from loratrain.fused.convolution import Boundaries, Convolve, convolve_last, con
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
-from loratrain.layers.sublayer import Memory, Mixer, Setup, select
+from loratrain.layers.sublayer import Memory, Mixer, Setup
 from loratrain.lora import Linear, frozen
 
 
@@ -57,7 +57,7 @@ class Convolution(nn.Module, UsesKernels):
 class GatedConvolution(Mixer):
     """out(c * convolution(b * x)), where one linear layer makes b, c and x."""
 
-    token_wise = ("gate_and_input", "output")
+    token_wise = ("project_inputs", "output")
     keeps_cache = True
 
     def __init__(self, *, width: int, taps: int, bias: bool = False) -> None:
@@ -68,15 +68,15 @@ class GatedConvolution(Mixer):
         self.gates_and_input = Linear(width, 3 * width, bias)
         self.out = Linear(width, width, bias)
 
-    def forward(self, x: Deferred, angles: None, attend: Callable[..., Tensor], keep: Tensor | None) -> Tensor:
-        gate, gated = self.gate_and_input(x)
-        return self.output(select(gate, keep), select(attend(gated), keep))
-
-    def gate_and_input(self, x: Deferred) -> tuple[Tensor, Tensor]:
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
         """The gate that comes after the convolution, and the convolution's input."""
         (projected,) = x.through([self.gates_and_input], self.project)
         before, after, values = projected.chunk(3, dim=1)
         return after, before * values
+
+    def mix(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        gate, gated = inputs
+        return gate, attend(gated)
 
     def output(self, gate: Tensor, convolved: Tensor) -> Tensor:
         return self.project([self.out], _multiply, gate, convolved)[0]

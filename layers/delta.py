@@ -1,7 +1,7 @@
 """Linear attention by the gated delta rule, behind a short convolution. fused/delta_rule.py has the formula."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +17,14 @@ from loratrain.layers.context import Context
 from loratrain.layers.convolution import Convolution
 from loratrain.layers.deferred import Deferred
 from loratrain.layers.norms import Norm, deferred, kept_by_norm
-from loratrain.layers.sublayer import FP32_BYTES, Memory, Mixer, Setup, select
+from loratrain.layers.sublayer import FP32_BYTES, Memory, Mixer, Setup
 from loratrain.lora import Linear, frozen
 
 
 class GatedDelta(Mixer, UsesKernels):
     """A row's past is one state for each head. A shared prefix would have to hand that on, so it shares none."""
 
-    token_wise = ("projections", "output")
+    token_wise = ("project_inputs", "output")
     keeps_cache = True
     casts_weights = True
 
@@ -48,16 +48,15 @@ class GatedDelta(Mixer, UsesKernels):
         self.step = Linear(width, heads.value_heads)  # how much time passes with a token
         self.out = Linear(self.value_width, width)
 
-    def forward(self, x: Deferred, angles: None, attend: Callable[..., Tensor], keep: Tensor | None) -> Tensor:
-        qkv, gate, log_decay, beta = self.projections(x)
-        attended = attend(qkv, log_decay, beta)  # [T, value heads, value size]
-        return self.output(select(gate, keep), select(attended, keep))
-
-    def projections(self, x: Deferred) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
         """qkv before its convolution, the output's gate, and in fp32 the log-decay and beta [T, value heads]."""
         qkv, gate, beta, step = x.through([self.qkv, self.gate, self.beta, self.step], self.project)
         log_decay = -self.log_rate.float().exp() * F.softplus(step.float() + self.step_bias)
         return qkv, gate, log_decay, beta.float().sigmoid()
+
+    def mix(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        qkv, gate, log_decay, beta = inputs
+        return gate, attend(qkv, log_decay, beta)  # that is [T, value heads, value size]
 
     def output(self, gate: Tensor, attended: Tensor) -> Tensor:
         normed = deferred(self.head_norm, attended)

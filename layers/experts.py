@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from loratrain import fused
 from loratrain.fused.activations import TritonGlu
@@ -40,7 +41,7 @@ def _kernel_for(activation: Activation | fused.CheapStep) -> _Kernel | None:
 class Experts(Sublayer, UsesKernels):
     """The weighted sum of down(act(gate(x), up(x))) over the experts that the router chooses for each token."""
 
-    load: Tensor | None = None  # [experts] once it is set, a training pass writes there how many tokens each got
+    load: Tensor | None = None  # [experts] once it is set, a training pass adds there how many tokens each got
 
     def __init__(
         self,
@@ -88,10 +89,10 @@ class Experts(Sublayer, UsesKernels):
         return output
 
     def record_load(self, chosen: Tensor) -> None:
-        """Overwrites, so that a pass counts once even if checkpointing computes it again."""
-        if self.load is not None and self.training and torch.is_grad_enabled():
+        """Adds up over a pass's tiles. What backward computes again is not counted again."""
+        if self.load is not None and self.training and torch.is_grad_enabled() and not ModuleTracker().is_bw:
             choices = chosen.flatten()
-            self.load.zero_().scatter_add_(0, choices, torch.ones_like(choices))  # bincount would wait for the card
+            self.load.scatter_add_(0, choices, torch.ones_like(choices))  # bincount would wait for the card
 
     # --- What it says of itself ---
 

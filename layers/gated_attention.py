@@ -1,5 +1,7 @@
 """Attention whose output passes a sigmoid gate, as in Qwen3.5."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from loratrain import fused
 from loratrain.fused.attention import Attend
 from loratrain.layers.attention import Attention, MakeLinear
 from loratrain.layers.deferred import Deferred
-from loratrain.layers.sublayer import Memory, Setup, select
+from loratrain.layers.sublayer import Memory, Setup
 
 
 def sigmoid_gate(attended: Tensor, gate: Tensor) -> tuple[Tensor, fused.Pullback]:
@@ -23,23 +25,21 @@ def sigmoid_gate(attended: Tensor, gate: Tensor) -> tuple[Tensor, fused.Pullback
 class GatedAttention(Attention):
     """The layer `q` is twice as wide: for each head it gives the query, and then the gate."""
 
-    token_wise = ("queries_keys_values_gate", "gated_output")
-
     def make_input_layers(self, linear: MakeLinear) -> None:
         self.q = linear(2 * self.heads)
         self.k = linear(self.kv_heads)
         self.v = linear(self.kv_heads)
 
-    def forward(self, x: Deferred, angles: Tensor | None, attend: Attend, keep: Tensor | None) -> Tensor:
-        q, k, v, gate = self.queries_keys_values_gate(x, angles)
-        return self.gated_output(select(attend(q, k, v).flatten(1), keep), select(gate, keep))
-
-    def queries_keys_values_gate(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
         q_and_gate, k, v = self.project_heads(x)
         q, gate = q_and_gate.unflatten(1, (self.heads, 2)).unbind(2)
         return *self.prepare(q, k, v, angles), gate
 
-    def gated_output(self, attended: Tensor, gate: Tensor) -> Tensor:
+    def mix(self, attend: Attend, *inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v, gate = inputs
+        return [*super().mix(attend, q, k, v), gate]
+
+    def output(self, attended: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
         (projected,) = self.project([self.out], sigmoid_gate, attended, gate)
         normed: Tensor = self.out_norm(projected)
         return normed

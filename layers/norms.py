@@ -11,6 +11,7 @@ from loratrain import fused
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.deferred import Deferred, NormOfSum, Sum, value_of
 from loratrain.layers.sublayer import FP32_BYTES, Setup
+from loratrain.layers.tiling import in_tiles
 from loratrain.lora import frozen
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]  # rms_plus_one multiplies by 1 + weight; layer has a bias
@@ -18,6 +19,7 @@ NormKind = Literal["rms", "rms_plus_one", "layer"]  # rms_plus_one multiplies by
 
 class Norm(nn.Module, UsesKernels):
     casts_weights = True
+    tile_tokens = 0  # set for the last norm, which no block's tiles cover
 
     def __init__(self, size: int, *, eps: float, kind: NormKind = "rms", weighted: bool = True) -> None:
         super().__init__()
@@ -42,6 +44,13 @@ class Norm(nn.Module, UsesKernels):
         self.step: fused.CheapStep = self.torch_step
 
     def forward(self, x: Tensor) -> Tensor:
+        # The tiles are within the call: ZeRO-3 gathers at each, and ranks have different numbers of tiles.
+        if self.tile_tokens and len(x) > self.tile_tokens:
+            output: Tensor = in_tiles(self.normalise, self.tile_tokens, x)
+            return output
+        return self.normalise(x)
+
+    def normalise(self, x: Tensor) -> Tensor:
         return self.step(*self.inputs(x))[0]
 
     def inputs(self, x: Tensor) -> tuple[Tensor, ...]:

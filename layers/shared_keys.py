@@ -1,7 +1,6 @@
 """Attention that has only queries of its own, and borrows the keys and values of an earlier layer."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,14 +10,12 @@ from loratrain.layers.attention import Attention, MakeLinear
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
 from loratrain.layers.rope import apply_rope
-from loratrain.layers.sublayer import Memory, Setup, select
+from loratrain.layers.sublayer import Memory, Setup
 from loratrain.lora import Linear
 
 
 class BorrowingAttention(Attention):
     """For a `LinkedBlock`, which puts the lender's keys and values into `attend`."""
-
-    token_wise = ("queries", "output")
 
     def __init__(self, *, lender: int, **options: Any) -> None:
         super().__init__(**options)
@@ -30,18 +27,14 @@ class BorrowingAttention(Attention):
     def input_layers(self) -> list[Linear]:
         return [self.q]
 
-    def forward(self, x: Deferred, angles: Tensor | None, attend: Callable[..., Tensor], keep: Tensor | None) -> Tensor:
-        attended = attend(self.queries(x, angles)).flatten(1)  # [T, heads * D]
-        return self.output(select(attended, keep))
-
-    def queries(self, x: Deferred, angles: Tensor | None) -> Tensor:
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
         (q,) = self.project_heads(x)
         q = self.q_norm(q)
         if self.triton_rope:  # the kernel takes keys too, so it gets stand-ins
             q, _ = self.apply_rope(q, q[:, : self.kv_heads].detach(), angles)
         elif angles is not None:
             q = apply_rope(q, angles, self.rotate)
-        return q if self.score_gain == 1 else q * self.score_gain
+        return (q if self.score_gain == 1 else q * self.score_gain,)
 
     def bind(self, context: Context, layer: int) -> Attend:
         """It caches nothing. Whole prompts need no cache, and each later token reads the lender's."""

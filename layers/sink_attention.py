@@ -1,6 +1,7 @@
 """Attention with sinks, as in gpt-oss: a head has a learned score for attending to nothing."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 from loratrain.fused.attention import ALIGNMENT, Attend
 from loratrain.fused.launching import KernelSizes
 from loratrain.layers.attention import Attention
-from loratrain.layers.deferred import Deferred
 from loratrain.layers.sublayer import Memory, Setup
 from loratrain.lora import frozen
 
@@ -21,9 +21,9 @@ class SinkAttention(Attention):
         super().__init__(**options)
         self.sinks = frozen(torch.empty(self.heads))
 
-    def forward(self, x: Deferred, angles: Tensor | None, attend: Attend, keep: Tensor | None) -> Tensor:
+    def mix(self, attend: Attend, *heads: Tensor) -> Sequence[Tensor]:
         # The sinks are read here and not in `bind`, since a sharded weight is whole only within its block's forward.
-        return super().forward(x, angles, functools.partial(attend, sinks=self.sinks), keep)
+        return super().mix(functools.partial(attend, sinks=self.sinks), *heads)
 
     def kernels_wanted(self) -> KernelSizes:
         wanted = super().kernels_wanted()

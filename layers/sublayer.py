@@ -3,7 +3,7 @@
 The defaults are the safe answers, so a new layer needs only its `forward`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from loratrain import fused
 from loratrain.layers.context import Context
-from loratrain.layers.deferred import Project
+from loratrain.layers.deferred import Deferred, Project
 from loratrain.layers.rope import Rope
 from loratrain.lora import Linear
 
@@ -94,12 +94,31 @@ class Sublayer(nn.Module):
 class Mixer(Sublayer):
     """The half through which tokens see each other. Nothing may cross from one document to the next.
 
-    Its forward is (x, angles, attend, keep): see Block.forward.
+    It works in three steps, of which only `mix` sees other tokens. One with a `forward` of its own is never tiled.
     """
 
     rope: Rope | None = None  # what the angles that it gets are made from
     window = 0  # how many keys a query sees; 0 for all
     keeps_cache = False  # in decoding. Without, each row is read again for every new token
+
+    def forward(self, x: Deferred, angles: Tensor | None, attend: Callable[..., Tensor], keep: Tensor | None) -> Tensor:
+        """Block.forward says what the arguments are."""
+        mixed = self.mix(attend, *self.project_inputs(x, angles))
+        return self.output(*(select(part, keep) for part in mixed))
+
+    def project_inputs(self, x: Deferred, angles: Tensor | None) -> tuple[Tensor, ...]:
+        """What `mix` takes after `attend`, each [T, ...]."""
+        raise NotImplementedError
+
+    def mix(self, attend: Callable[..., Tensor], *inputs: Any, **more: Any) -> Sequence[Tensor]:
+        """What `output` takes, each [T, ...]."""
+        return [attend(*inputs)]
+
+    def output(self, *mixed: Any, **more: Any) -> Tensor:
+        raise NotImplementedError
+
+    def can_tile(self) -> bool:
+        return type(self).forward is Mixer.forward and "forward" not in vars(self)
 
     def bind(self, context: Context, layer: int) -> Callable[..., Tensor]:
         """`attend` for this pass: the function that mixes tokens, within the batch's documents."""

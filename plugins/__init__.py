@@ -63,6 +63,8 @@ class Run:
     base_shards: int = 1  # over how many ranks the base is spread
     micro_tokens: int = field(init=False)  # on_plan may set this and the next
     checkpoint_layers: int = field(init=False)
+    tile_tokens: int = field(default=0, kw_only=True)  # on_plan may set these two as well; 0 for no tiles
+    offloaded_layers: int = field(default=0, kw_only=True)  # the first so many of the checkpointed ones
     reserved: dict[str, int] = field(default_factory=dict)  # bytes that a task needs besides, by what would save them
     attention: str = field(default="sdpa", kw_only=True)  # the kind that --speed.attention came to
     kernels: frozenset[str] = field(default=frozenset(), kw_only=True)  # Triton kernels that passed their checks

@@ -110,6 +110,8 @@ def make_ready(run: Run, hook: Hooks, network: Network) -> None:
     if added and network.has_adapter:
         raise InputError(f"A plugin made {added[0]} trainable, which no adapter would hold. Use --lora.full-modules.")
     _configure(run, network.model, run.checkpoint_layers)
+    if run.architecture.has_our_layers:
+        network.model.configure_long_rows(tile_tokens=run.tile_tokens, offloaded_layers=run.offloaded_layers)
     run.base_dtype = base_dtype(run, network)  # again, since a plugin may have changed the model
 
 

@@ -75,17 +75,22 @@ def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: 
 
     run.micro_tokens = USUAL_MICRO_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
     if config.checkpoint_layers == "auto":
-        run.checkpoint_layers = 0
+        run.checkpoint_layers = run.architecture.layers if config.offload_activations else 0
     elif config.checkpoint_layers == "all":
         run.checkpoint_layers = run.architecture.layers
     else:
         run.checkpoint_layers = config.checkpoint_layers
+    run.tile_tokens = 0 if config.tile_tokens == "auto" else config.tile_tokens
+    if config.offload_activations and run.device.type == "cuda":
+        run.offloaded_layers = run.checkpoint_layers
     _loading.choose_compute(run, network)
-    hook("on_plan")  # the memory plugin fits those two to the device, where they are auto
+    hook("on_plan")  # the memory plugin fits those to the device, where they are auto
 
     chosen["attention"] = run.attention
     chosen["micro_tokens"] = run.micro_tokens
     chosen["checkpoint_layers"] = run.checkpoint_layers
+    chosen["tile_tokens"] = run.tile_tokens
+    chosen["offloaded_layers"] = run.offloaded_layers
     chosen["kernels"] = "triton" if run.kernels else "torch"
     chosen["triton_kernels"] = sorted(run.kernels)
 

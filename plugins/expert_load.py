@@ -36,8 +36,11 @@ class ExpertLoad(Plugin):
             layer.load = counts
 
     def on_pass(self, run: Run, batch: Batch, outputs: dict[str, torch.Tensor]) -> None:
-        if self.layers and batch.weight:  # not a filler
+        if not self.layers:
+            return
+        if batch.weight:  # not a filler
             self.of_step += self.of_pass
+        self.of_pass.zero_()
 
     def on_step(self, run: Run, metrics: dict[str, float]) -> dict[str, float] | None:
         import torch.distributed as dist

@@ -51,7 +51,7 @@ def _compute(self: Any, x: Tensor, angles: Tensor | None, attend: Any, keep: Ten
 
 
 def _before_attention(self: Any, x: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = Attention.queries_keys_values(self.attention, deferred(self.attention_norm, x), None)
+    q, k, v = Attention.project_inputs(self.attention, deferred(self.attention_norm, x), None)
     return self.turned(q, angles), self.turned(k, angles), v
 
 

@@ -66,6 +66,10 @@ class Trace:
     """Print the figures as one JSON object."""
     expert_r: int | None = None
     """The rank of the experts' adapters. Default: that of --lora.expert-r."""
+    tile_tokens: int = 0
+    """All but attention works on this many tokens at a time; 0 for all at once."""
+    offloaded_layers: int | Literal["all"] = 0
+    """How many of the checkpointed layers keep their input in host memory."""
 
 
 def read_config(model: str | None) -> tuple[Settings, str]:
@@ -149,6 +153,8 @@ def trace(bench: Trace) -> dict[str, Any]:
     run.adapter_weights = sum(weight.numel() for weight in trained)
     run.kernels = frozenset(tuning.useful_kernels(model) if bench.kernels == "triton" else ())
     model.configure(dtype=run.dtype, fast=True, attention=run.attention, checkpoint_layers=checkpointed)
+    offloaded = checkpointed if bench.offloaded_layers == "all" else min(checkpointed, bench.offloaded_layers)
+    model.configure_long_rows(tile_tokens=bench.tile_tokens, offloaded_layers=offloaded)
     tuning.use_kernels(model, run.kernels)
     batch = batch_of(bench, config.shares_prefix and shape.can_share_prefix(bench.prefix + bench.tokens)).to(META)
 

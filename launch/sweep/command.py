@@ -30,7 +30,10 @@ DEFAULT_COUNT = 20
 # Where one of these varies, the trials don't all have the same rows.
 CHANGES_THE_DATA = r"task|model\.|scratch\.|split\.|data\."
 # These may change while a sweep goes on: its trials stay comparable.
-FREE = r"backend|device|micro_tokens|checkpoint_layers|(save|log)_every|output_dir|(fsdp|deepspeed|speed|clock)\..*"
+FREE = (
+    r"backend|device|micro_tokens|checkpoint_layers|tile_tokens|offload_activations|context_parallel"
+    r"|(save|log)_every|output_dir|(fsdp|deepspeed|speed|clock)\..*"
+)
 
 
 def main(argv: Sequence[str], prog: str) -> None:
