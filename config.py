@@ -34,6 +34,8 @@ class Model:
     """The branch, tag or commit of a Hub model."""
     adapter: str | None = None
     """A PEFT LoRA adapter to start from. Its rank, alpha and targets apply, and by default its base."""
+    rope_factor: float | None = limits(None, 1, 2**16, kw_only=True)
+    """Multiply the model's context length by this, with YaRN. Default: that of --model.adapter, or else 1."""
 
 
 @dataclass

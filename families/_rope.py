@@ -6,14 +6,11 @@ import math
 from loratrain import InputError
 from loratrain.families.base import Settings, only
 from loratrain.layers import Rope
+from loratrain.prepare.rope_factor import rope_type as rope_type
 
 
 def rope_parameters(config: Settings) -> Settings:
     return config.get("rope_scaling") or config.get("rope_parameters") or {}
-
-
-def rope_type(parameters: Settings) -> str:
-    return str(parameters.get("rope_type") or parameters.get("type") or "default")
 
 
 def read_rope(config: Settings, parameters: Settings, head_size: int, may_be_partial: bool = False) -> Rope:

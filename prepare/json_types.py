@@ -34,6 +34,7 @@ TYPES: dict[str, dict[str, tuple[type, ...]]] = {
         "fingerprints": (dict,),
         "head": (dict, NoneType),
         "start": (dict,),
+        "rope_factor": (float, int),
     },
 }
 

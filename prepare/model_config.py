@@ -25,6 +25,13 @@ def has_tower(config: Settings) -> bool:
     return any(config.get(key) for key in ("text_config", "vision_config", "audio_config"))
 
 
+def has_rope(flat: Settings) -> bool:
+    """By `text_settings`. Such a model computes any position, and one with a table of positions does not."""
+    names_it = any(key.startswith(("rope_", "rotary_")) for key in flat) and not flat.get("alibi")
+    is_implied = flat.get("model_type") == "llama"  # the first Llama's files say nothing of it
+    return bool(flat.get("max_position_embeddings")) and (names_it or is_implied)
+
+
 def quantisation(config: Settings) -> Settings:
     return config.get("quantization_config") or text_settings(config).get("quantization_config") or {}
 

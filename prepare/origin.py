@@ -15,6 +15,7 @@ from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.model_config import check_format, quantisation, stored_format, text_settings
+from loratrain.prepare.rope_factor import LENGTH, with_rope_factor
 from loratrain.prepare.scratch import blank_model
 from loratrain.prepare.tokenizer import Tokenizer
 
@@ -64,7 +65,11 @@ class Origin:
             raise InputError("--model.adapter needs a base, and --model.name is None. Leave one of them out.")
         name = model.name or str(blank_model(config.scratch, config.data))
         self.base = Repository(name, "--model.name", model.revision)
-        self.settings = read_json(self.base.require("config.json"))
+        self.stored_settings = read_json(self.base.require("config.json"))
+        if self.adapter and model.rope_factor is None:
+            model.rope_factor = self.about.get("rope_factor")
+        self.rope_factor = model.rope_factor or 1.0
+        self.settings = with_rope_factor(self.stored_settings, self.rope_factor, model.name or "a model from scratch")
         self.text_settings = text_settings(self.settings)
         self._take_stored_quantisation()
         if not {"data.chat_template", "data.tokenizer"} & config.given:
@@ -112,6 +117,11 @@ class Origin:
         source = self.adapter or self.base
         return source.json(RECORD) or dict(source.json("checkpoint.json").get("result", {}))
 
+    @property
+    def rope_factor_since_training(self) -> float:
+        """Over the base that training began from. A merged model has that run's factor in its config.json."""
+        return self.rope_factor * (1.0 if self.adapter else float(self.about.get("rope_factor", 1)))
+
     @functools.cached_property
     def head(self) -> Head | None:
         """That of a classifier or a reward model."""
@@ -134,6 +144,8 @@ class Origin:
         other = Repository(data.tokenizer, "--data.tokenizer") if data.tokenizer else None
         as_trained = self.adapter if self.adapter and self.adapter.find("tokenizer.json") else None
         tokenizer = Tokenizer(self.base, other or as_trained)
+        if self.rope_factor != 1:
+            tokenizer.extend_to(self.text_settings[LENGTH])
 
         tokens = list(lora.tokens)
         source = choose_template(data.chat_template, tokenizer.chat_templates).get("default")
