@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -72,6 +72,19 @@ class Documents:
         return dataclasses.replace(self, **_moved_fields(self, device))
 
 
+class Shard(Protocol):
+    """Under --context-parallel: this rank's part of a batch that several ranks compute together."""
+
+    has_tokens: bool  # if not, it computes a filler
+    has_scored: bool  # likewise, from the last attention on
+
+    def own_part(self, batch: Batch) -> Batch:
+        """What the model computes on this rank."""
+
+    def gather(self, batch: Batch, outputs: Tensor) -> Tensor:
+        """From the outputs of each rank's own part, those at all the batch's scored positions."""
+
+
 @dataclass
 class Batch:
     """The rows of one forward pass, with no padding."""
@@ -85,6 +98,8 @@ class Batch:
     examples: Sequence[Example] = ()
     weight: float = 1.0  # 0 for a filler, which a rank with no rows runs to stay in step
     temperature: float = 1.0  # of the log-probabilities
+    # If it is split over ranks, each has the whole batch and gets all its outputs, and on all but one its weight is 0.
+    shard: Shard | None = dataclasses.field(default=None, kw_only=True)
 
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         """A task's own numbers, on the batch's device."""

@@ -54,10 +54,13 @@ class Loader:
     rank: int
     world_size: int
     device: torch.device
-    micro_tokens: int  # the most in one pass
+    micro_tokens: int  # the most in one pass, on one rank
     share_prefix: bool
     cost: Callable[[int, int], float]  # of a row, from its tokens and its scored positions
     padded: bool = False  # the network pads each row to the longest, so that is what a row takes of a pass
+    # So many neighbouring ranks get the same passes, and `split` gives each its shard of one.
+    context_parallel: int = dataclasses.field(default=1, kw_only=True)
+    split: Callable[[Batch], Batch] | None = dataclasses.field(default=None, kw_only=True)
 
     def training(
         self, rows: Rows, batch_size: int, seed: int | None, steps: range, part: tuple[int, int] = (0, 1)
@@ -104,14 +107,17 @@ class Loader:
         """Deals the examples to the ranks, and packs this rank's."""
         prefix = shared_prefix(sequences_of(examples)) if self.share_prefix else 0
         sizes, costs = self._sizes_and_costs(examples, prefix)
-        room = max(1, self.micro_tokens - prefix)
+        together = self.context_parallel
+        room = max(1, together * self.micro_tokens - prefix)
         passes = []
-        for rows in deal(sizes, costs, room, self.world_size)[self.rank]:
+        for rows in deal(sizes, costs, room, self.world_size // together)[self.rank // together]:
             if rows:
                 batch = pack([examples[row] for row in rows], self.share_prefix)
             else:  # sharded weights are gathered in every pass, so this rank runs a row whose loss counts for nothing
                 cheapest = examples[int(np.argmin(costs))]
                 batch = pack([cheapest], self.share_prefix, weight=0.0)
+            if self.split:
+                batch = self.split(batch)
             passes.append(batch.to(self.device))
         return Step(examples, passes)
 

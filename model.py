@@ -158,6 +158,8 @@ class Decoder(nn.Module):
 
         With a task's head, its outputs [S, outputs], after a column of log-probabilities unless it is a classifier.
         """
+        if batch.shard is not None:  # other ranks compute the rest of it
+            return batch.shard.gather(batch, self.forward(batch.shard.own_part(batch), logits))
         x = self.embed(batch)  # [T, width]
         x = self.through_blocks(x, batch, cache)  # [S, width]
         x = self.norm(x)

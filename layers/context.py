@@ -7,10 +7,13 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from loratrain.batch import Batch, Documents
-from loratrain.fused.attention import Attend, eager_attention, sdpa_attention
+from loratrain.fused.attention import Attend, eager_attention
 from loratrain.fused.flash import FlashAttention
+from loratrain.fused.sdpa import sdpa_attention
 from loratrain.fused.tiled import TiledAttention
 from loratrain.layers.cache import KeyValueCache
+from loratrain.layers.split_attention import split_attention
+from loratrain.layers.zigzag import SplitDocuments
 
 Made = TypeVar("Made")
 AttentionKernel = Callable[[Documents, int, Tensor], Attend]  # from the documents, a window, and any activation
@@ -40,4 +43,6 @@ class Context:
     def attention(self, window: int, suits_flash: bool = True) -> Attend:
         """The kernel, set up for this batch's documents. Layers with the same kernel and window share it."""
         kernel = sdpa_attention if self.kernel is FlashAttention and not suits_flash else self.kernel
+        if isinstance(self.batch.documents, SplitDocuments):
+            return self.shared((kernel, window), lambda: split_attention(kernel, self.batch, window, self.like))
         return self.shared((kernel, window), lambda: kernel(self.batch.documents, window, self.like))

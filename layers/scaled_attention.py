@@ -29,3 +29,6 @@ class PositionScaledAttention(Attention):
             return attend(q * gains, k, v)
 
         return attend_scaled
+
+    def can_split(self) -> bool:
+        return True

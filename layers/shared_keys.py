@@ -43,6 +43,9 @@ class BorrowingAttention(Attention):
             context = dataclasses.replace(context, cache=None)
         return super().bind(context, self.lender)
 
+    def can_split(self) -> bool:
+        return True
+
     def cached_values(self) -> int:
         return 0
 

@@ -128,6 +128,10 @@ class Mixer(Sublayer):
         """Whether a document can have its first tokens in another, as Documents.key_index describes."""
         return False
 
+    def can_split(self) -> bool:
+        """Whether it works on a rank's share of a row: it must see other tokens only through `Context.attention`."""
+        return False
+
     def cache_is_valid(self, lengths: Collection[int]) -> bool:
         """Whether what it has cached still holds, now that rows have grown by a token to these lengths."""
         return self.keeps_cache

@@ -10,7 +10,7 @@ from loratrain.backends import BACKENDS, devices
 from loratrain.backends.base import Backend
 from loratrain.backends.ranks import same_on_all_ranks
 from loratrain.checkpoint.format import Checkpoint
-from loratrain.plugins import Hooks, Run, _checkpoints, _loading, _optimizer, score
+from loratrain.plugins import Hooks, Run, _checkpoints, _context_parallel, _loading, _optimizer, score
 from loratrain.prepare.dataset import prepare
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.origin import Origin
@@ -22,8 +22,8 @@ def check_settings(run: Run, hook: Hooks) -> None:
     for notice in (*run.config.notices(), *hook.notices()):
         run.log(f"notice: {notice}")
     run.origin = Origin(run.config)
-    if not hook.is_implemented("build_model"):
-        _loading.check_family(run)
+    shape = None if hook.is_implemented("build_model") else _loading.check_family(run)
+    _context_parallel.check(run.config, run.world_size, shape)
 
 
 def choose_backend(run: Run, hook: Hooks) -> Backend:
@@ -56,6 +56,7 @@ def prepare_data(run: Run, hook: Hooks) -> None:
 def assemble_model(run: Run, hook: Hooks) -> pretrained.Network:
     network = _loading.assemble(run, hook)
     run.architecture = network.shape
+    _context_parallel.check(run.config, run.world_size, network.shape)
     run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
     run.table_weights = network.table_weights()
     _checkpoints.record_identity(run, hook, network)
@@ -105,18 +106,22 @@ def wrap(run: Run, hook: Hooks, network: pretrained.Network, backend: Backend) -
         return backend.get([backend.own_name(name) for name in names], "weight")
 
     _loading.make_ready(run, hook, network)
+    _context_parallel.check_model(run.config, network.model)
     stays_narrow = run.base_dtype not in (None, run.dtype)
     backend.base_dtype = None if stays_narrow else run.dtype  # a cast would round the base's few fp32 vectors
     backend.wrap(network.model)
     run.model = backend.model
     run.own_weights = backend.own_weights
     run.get_weights = get_weights
-    run.loader = _loading.loader(run, run.dataset.encoder.max_length)
+    loader = _loading.loader(run, run.dataset.encoder.max_length)
+    run.loader = _context_parallel.splitting(loader, run.config.context_parallel)
 
 
 def announce(run: Run) -> None:
     config = run.config
     how = f"{config.backend} on {run.world_size} x {run.device.type}, {run.result['chosen']['precision']}"
+    if config.context_parallel > 1:
+        how += f", each row over {config.context_parallel} ranks"
     if config.quant.type != "none":
         how += f", {config.quant.type} base"
     run.log(f"Training {run.adapter_weights:,} weights in {run.total_steps:,} steps: {how}.\nFolder: {run.folder}")

@@ -23,7 +23,7 @@ class ExpertLoad(Plugin):
     def __post_init__(self) -> None:
         self.layers: list[Any] = []
 
-    def on_model(self, run: Run, model: torch.nn.Module) -> None:
+    def on_model(self, run: Run, model: Any) -> None:
         import torch
 
         self.layers = [layer for layer in model.modules() if hasattr(layer, "record_load")]
@@ -34,11 +34,15 @@ class ExpertLoad(Plugin):
         self.of_step = torch.zeros_like(self.of_pass)
         for layer, counts in zip(self.layers, self.of_pass.split(self.sizes), strict=True):
             layer.load = counts
+        self.in_last_block = [layer.load for layer in model.blocks[-1].modules() if layer in self.layers]
 
     def on_pass(self, run: Run, batch: Batch, outputs: dict[str, torch.Tensor]) -> None:
         if not self.layers:
             return
-        if batch.weight:  # not a filler
+        if batch.shard and not batch.shard.has_scored:  # the last block's experts got only a filler
+            for counts in self.in_last_block:
+                counts.zero_()
+        if batch.shard.has_tokens if batch.shard else batch.weight:  # not a filler
             self.of_step += self.of_pass
         self.of_pass.zero_()
 

@@ -1,0 +1,74 @@
+"""Attention over rows that are split over ranks. It is the only part of a block that talks to the others.
+
+A rank gathers the keys and values in reach of its own tokens, and attends with any kind of attention. What it has
+gathered is as long as the row, so no layer keeps that: backward gathers it again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from loratrain.batch import Batch, Documents
+from loratrain.fused.attention import Attend, SharesKeys
+from loratrain.layers.exchange import Exchange
+from loratrain.layers.zigzag import SplitDocuments
+
+
+def split_attention(
+    kind: Callable[[Documents, int, Tensor], Attend], batch: Batch, window: int, like: Tensor
+) -> Attend:
+    """Takes q, k and v of this rank's own tokens."""
+    assert isinstance(batch.documents, SplitDocuments)
+    zigzag, group = batch.documents.zigzag, batch.documents.group
+    needed = [zigzag.needed(rank, window) for rank in range(group.size())]
+    exchange = Exchange(group, zigzag.holders, needed, batch.tensor)
+    documents = zigzag.documents(group.rank(), window).to(batch.tokens.device)
+    kernel = kind(documents, window, like)
+
+    def on_copies(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        index = documents.key_index
+        assert index is not None
+        return kernel(q, exchange(k).index_select(0, index), exchange(v).index_select(0, index), **options)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        output: Tensor
+        if isinstance(kernel, SharesKeys):  # it keeps k and v as it got them
+            keys, values = exchange(k), exchange(v)
+            output = _GatherAgain.apply(exchange, kernel.attend(q, keys, values, **options), k, v, keys, values)
+        elif torch.is_grad_enabled():  # it would keep copies, so backward computes attention again too
+            output = checkpoint(on_copies, q, k, v, use_reentrant=False, **options)
+        else:
+            output = on_copies(q, k, v, **options)
+        return output
+
+    return attend
+
+
+class _GatherAgain(torch.autograd.Function):
+    """Passes attention's output on, and frees the gathered keys and values until just before attention's backward.
+
+    As FSDP does with weights, it empties their storage and leaves the tensors that autograd has saved. Saved-tensor
+    hooks would displace those of a checkpointed block, which would then keep q and the output.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, exchange: Exchange, output: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        ctx.exchange = exchange
+        ctx.save_for_backward(k, v, keys, values)
+        keys.untyped_storage().resize_(0)
+        values.untyped_storage().resize_(0)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        k, v, keys, values = ctx.saved_tensors
+        ctx.exchange.refill(keys, k)
+        ctx.exchange.refill(values, v)
+        return None, grads[0], None, None, None, None
