@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from loratrain import limits, user_path
-from loratrain.config_keys import as_json, flag, flatten, nested
+from loratrain.config_keys import as_json, flag, flatten, nested, unused_additions
 from loratrain.redaction import REDACTED, as_variables, safe_settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -422,6 +422,8 @@ def _digest(config: Config) -> str:
     task = next(key for key, section in vars(config).items() if section is config.objective)
     own = {key: value for key, value in flatten(config).items() if key.startswith(f"{task}.")}
     settings = {f"task{key.removeprefix(task)}": value for key, value in own.items()}
+    for name in unused_additions(config.objective):
+        settings.pop(f"task.{name}", None)
     for key, value in config.changed().items():
         section = key.partition(".")[0]
         if key not in NOT_IN_FOLDER_NAME and section not in NOT_IN_FOLDER_NAME:
@@ -442,6 +444,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("fsdp.shard_size", config.fsdp.strategy != "hybrid", "the strategy is not hybrid"),
         ("speed.tf32", config.precision != "fp32", "--precision is not fp32"),
         ("speed.kernels", not config.speed.fused, "--speed.no-fused is given"),
+        ("model.rope_factor", config.model.rope_factor == 1 and not config.model.adapter, "it is 1"),
         ("resume", config.fresh, "--fresh is given"),
         ("scratch", config.model.name, "--model.name is not None"),
         ("quant.double", config.quant.type not in ("nf4", "fp4"), "the base is not in 4 bits"),

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any, get_type_hints
 
+ADDED_LATER = "added_later"  # in a switch's metadata: while it is off, it changes no digest, so earlier runs are found
+
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
@@ -65,6 +67,12 @@ def settings_of(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dat
             yield from settings_of(kind, f"{prefix}{spec.name}.")
         else:
             yield prefix + spec.name, kind, spec
+
+
+def unused_additions(section: Any) -> list[str]:
+    """Those of its ADDED_LATER switches that are off."""
+    fields = getattr(type(section), "__dataclass_fields__", {})
+    return [name for name, spec in fields.items() if spec.metadata.get(ADDED_LATER) and not getattr(section, name)]
 
 
 def default_of(spec: dataclasses.Field[Any]) -> Any:

@@ -33,6 +33,7 @@ THE_REST = "Settings can also be key=value words, or come from --config FILE.yam
 MODEL = {
     "model.name": "The base: a Hub id or a folder. An adapter brings its own.",
     "model.adapter": "A PEFT LoRA adapter to put on the base.",
+    "model.rope_factor": "",
 }
 COMPUTE = {
     "quant.type": "Load the base in 4 or 8 bits.",
@@ -48,6 +49,7 @@ ROWS = {
     **COLUMNS,
     **CHAT,
     "data.max_length": "",
+    "model.rope_factor": "",
     "data.max_samples": "",
     "data.skip_bad_rows": "",
     "data.ignore_media": "",

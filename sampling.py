@@ -67,7 +67,10 @@ def decode(
     """For each pass, the new tokens by the number of their prompt. `choose` gets the logits and those numbers."""
     for prompt in prompts:
         if not 0 < len(prompt) <= shape.max_positions:
-            raise InputError(f"A prompt has {len(prompt):,} tokens, and the model takes 1 to {shape.max_positions:,}.")
+            remedy = " Shorten it, or give --model.rope-factor." if prompt and not shape.learned_positions else ""
+            raise InputError(
+                f"A prompt has {len(prompt):,} tokens, and the model takes 1 to {shape.max_positions:,}.{remedy}"
+            )
     if not prompts:
         return
     capacity = min(max(map(len, prompts)) + max_tokens, shape.max_positions)

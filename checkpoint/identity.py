@@ -17,15 +17,20 @@ FINGERPRINTS = {
     "model": ("model.", "scratch."),
     "quantisation": ("quant.",),
     "task": ("task",),
-    "data": ("data.", "split.", "seed"),
+    "data": ("data.", "split.", "seed", "pretrain.keep_rest"),
     "order": ("batch_size", "seed", "data.seed", "data.shuffle", "data.stream"),
     "adapter": ("lora.", "model.adapter"),
 }
+BEFORE_THEY_EXISTED = {"pretrain.keep_rest": False}  # for settings that an earlier version saved
 
 
 def quantisation_of(config: Config) -> str:
     is_single = config.quant.type in ("nf4", "fp4") and not config.quant.double
     return f"{config.quant.type}, single" if is_single else config.quant.type
+
+
+def rope_fingerprint(factor: float | None) -> dict[str, str]:
+    return {"rope_factor": repr(float(factor))} if factor and factor != 1 else {}
 
 
 def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: tuple[int, int]) -> dict[str, str]:
@@ -45,6 +50,7 @@ def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: t
         "data": data,
         "order": order,
         "adapter": adapter,
+        **rope_fingerprint(config.model.rope_factor),
     }
 
 
@@ -57,14 +63,14 @@ class Identity:
 
     config: Config
     folder: Path
-    fingerprints: dict[str, str]  # those of FINGERPRINTS, and under "optimizer" the plugins that build one, if any
+    fingerprints: dict[str, str]  # those of FINGERPRINTS; if used, "rope_factor" and the plugins of an "optimizer"
     labels: Any  # a classifier's, by number
     checksums: dict[str, str | None]  # of the weights that the run starts from, as far as they are known
     base_checksum: Callable[[], str | None]  # waits until rank 0 has read the base
 
     def differing(self, earlier: State, but_for: str | None = None) -> str | None:
         """The first part in which this run is not the earlier one."""
-        for part in (*FINGERPRINTS, "optimizer"):
+        for part in ("rope_factor", *FINGERPRINTS, "optimizer"):  # the factor first, since it can change the data too
             if part != but_for and earlier["fingerprints"].get(part) != self.fingerprints.get(part):
                 return part
         result = _result_in(earlier)
@@ -101,6 +107,9 @@ class Identity:
             before = _optimizer_in(earlier["fingerprints"])
             now = _optimizer_in(self.fingerprints)
             return f"another run, whose optimizer differs: it was {before}, and is now {now}"
+        if part == "rope_factor":
+            before, now = (fingerprints.get(part, "1") for fingerprints in (earlier["fingerprints"], self.fingerprints))
+            return f"another run, whose --model.rope-factor was {before}, and is now {now}"
         if part == "adapter" and earlier["fingerprints"][part] == self.fingerprints[part]:
             return "a run that began from another --model.adapter, or from other weights in it"
         prefixes = ("task", self._task_prefix()) if part == "task" else FINGERPRINTS[part]
@@ -112,7 +121,8 @@ class Identity:
 
     def _changes(self, earlier: State, prefixes: tuple[str, ...]) -> str:
         """In words, for the settings whose keys start so."""
-        changed = differences(dotted(safe_settings(earlier["settings"])), dotted(self.config.saved()))
+        before = BEFORE_THEY_EXISTED | dotted(safe_settings(earlier["settings"]))
+        changed = differences(before, dotted(self.config.saved()))
         return "; ".join(change for key, change in changed.items() if key.startswith(prefixes))
 
     def _task_prefix(self) -> str:

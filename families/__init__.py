@@ -6,9 +6,9 @@ Every file in this folder is imported, so a new family needs no line anywhere el
 import importlib
 import pkgutil
 
-from loratrain.families.base import FAMILIES, Family, Settings, read_architecture, register
+from loratrain.families.base import FAMILIES, Family, Settings, check_extended, read_architecture, register
 
-__all__ = ["FAMILIES", "Family", "Settings", "read_architecture", "register"]
+__all__ = ["FAMILIES", "Family", "Settings", "check_extended", "read_architecture", "register"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -138,6 +138,18 @@ def read_architecture(settings: Settings, name: str) -> Architecture:
     return shape
 
 
+def check_extended(shape: Architecture, stored: Settings, name: str) -> None:
+    """Refuses --model.rope-factor where it has changed no layer of the model that the `stored` settings describe."""
+
+    def ropes(of: Architecture) -> list[Any]:
+        return [getattr(mixer, "rope", None) for mixer in of.mixers]
+
+    if ropes(shape) == ropes(read_architecture(stored, name)):
+        raise InputError(
+            f"--model.rope-factor changes no layer of {name}: none has a RoPE that it scales. Leave it out."
+        )
+
+
 def read_storage(settings: Settings) -> Storage:
     """For a config that `read_architecture` has accepted."""
     return FAMILIES.get(str(settings.get("model_type")), Family)(settings).storage()

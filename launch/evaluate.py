@@ -59,7 +59,7 @@ def check_split(config: EvalConfig, origin: Origin, dataset: Dataset, is_a_run: 
     changed = {
         key: change
         for key, change in differences(before, now).items()
-        if key.startswith(("data.", "split.", "seed")) and key not in BESIDE_THE_SPLIT
+        if key.startswith(("data.", "split.", "seed", "pretrain.keep_rest")) and key not in BESIDE_THE_SPLIT
     }
     has_own_file = f"data.{config.only}_path" in changed and now[f"data.{config.only}_path"]
     is_other_data = not is_a_run and _file_names(before).isdisjoint(_file_names(now))

@@ -9,7 +9,7 @@ from typing import Any
 from loratrain import InputError, pretrained, user_path
 from loratrain.checkpoint import ownership
 from loratrain.checkpoint.folder import naming_a_full_disk
-from loratrain.checkpoint.identity import quantisation_of
+from loratrain.checkpoint.identity import quantisation_of, rope_fingerprint
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Hooks, _loading, export
@@ -49,6 +49,8 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     head = origin.head.settings() if origin.head else None
     record = origin.record | {"head": head} if origin.head else origin.record
+    if origin.rope_factor != record.get("rope_factor", 1):  # the flag has overruled the adapter
+        record = record | {"rope_factor": origin.rope_factor}
     if not only_converts:
         with naming_a_full_disk(target), _exports.replacing(target.resolve(), run.log) as folder:
             exporter.write_model(folder, network, origin, encoder, head)
@@ -92,8 +94,11 @@ def _run_folder(origin: Origin) -> Path:
 
 
 def _record_as_merged(origin: Origin, network: pretrained.Network) -> dict[str, Any]:
-    """Flags may name another base or quantisation than the run's. Its GGUF files are then of other weights."""
+    """Flags may name another base, quantisation or context than the run's. Its GGUF files are then another model's."""
     record = origin.training_record()
+    if origin.rope_factor_since_training != origin.about.get("rope_factor", 1):
+        others = {part: text for part, text in record.get("fingerprints", {}).items() if part != "rope_factor"}
+        record = record | {"fingerprints": others | rope_fingerprint(origin.rope_factor_since_training)}
     if origin.adapter is None:
         return record
     model = pretrained.fingerprint(origin.base, network.from_files)

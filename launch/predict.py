@@ -20,6 +20,7 @@ from loratrain.launch import trained
 from loratrain.plugins import Run
 from loratrain.plugins._loading import load, scores
 from loratrain.plugins.tasks._labelled import check_kind, encoder_for, read
+from loratrain.prepare.dataset import past_positions
 from loratrain.prepare.examples import Dropped, Example
 from loratrain.prepare.layouts import MESSAGES, PROMPTS
 from loratrain.prepare.sources import Sources
@@ -85,15 +86,20 @@ class Predictor:
         columns: dict[str, None] = {}  # in order, and each once
         count = 0
         has_text = False
+        too_long = []
         for row, example in self.rows():
             columns |= dict.fromkeys(row)
             count += 1
             if example is not None:
                 has_text = True
+                if len(example.tokens) > self.encoder.positions:
+                    too_long.append(len(example.tokens))
         if has_text:
             check_kind(self.head, self.encoder.notes)
         notes = [f"{number:,} {note}" for note, number in self.encoder.notes.items()]
         print(printable("\n  ".join([f"{count:,} rows.", *notes, *self.remarks])), file=sys.stderr)
+        if too_long:
+            print(past_positions(self.run.origin, f"{len(too_long):,} row(s) are", max(too_long)), file=sys.stderr)
         return list(columns), count
 
     def predictions(self, names: list[str], count: int) -> Iterator[Row]:

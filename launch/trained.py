@@ -71,8 +71,8 @@ def _parse_for_run(folder: str, flags: list[str], prog: str, kind: type[Extended
     of_run = ["--config", str(Path(folder, "config.yaml")), "--model.adapter", folder]
     if Path(folder, "model").is_dir() and not Path(folder, "adapter").is_dir():  # the merged model is not quantised
         of_run.append("quant.type=none")
-    # The result has the tokenizer and the template as trained, and knows its base from wherever it is used.
-    of_run += ["data.tokenizer=None", "data.chat_template=None", "output_dir=None"]
+    # The result has the tokenizer, the template and the context as trained, and knows its base wherever it is used.
+    of_run += ["data.tokenizer=None", "data.chat_template=None", "model.rope_factor=None", "output_dir=None"]
     config = _parse([*of_run, *flags], prog, kind, keys)
     if getattr(config, "only", "all") == "all":  # --data.max-samples is kept only to find the run's own splits again
         config = _parse([*of_run, "data.max_samples=None", *flags], prog, kind, keys)

@@ -229,6 +229,8 @@ class Task(Plugin):
     """The rows' tokens are laid end to end and cut into blocks of --data.max-length, all of them trained."""
     needs_targets: ClassVar[bool] = True
     """Drop an example with no trained token. Where it is kept, the model's output is that at its last token."""
+    sequences_per_example: ClassVar[int] = 1
+    """For the memory plan: 2 for a pair, where each may be --data.max-length long."""
 
     @property
     def steps_per_batch(self) -> int:
@@ -236,9 +238,18 @@ class Task(Plugin):
         return 1
 
     @property
+    def keeps_rest(self) -> bool:
+        """Where rows are joined: whether the tokens after the last full block make a shorter one."""
+        return False
+
+    @property
     def growth(self) -> tuple[int, int]:
         """For the memory plan: how many examples `steps` makes of one, and by how many tokens it may lengthen each."""
         return 1, 0
+
+    def reserved_bytes(self, run: Run, longest: int) -> dict[str, int]:
+        """Entries of `run.reserved` that depend on the longest example, which the memory plan tries other values of."""
+        return {}
 
     def head(self, run: Run) -> Head | None:
         """A linear layer on the last hidden state, which is trained in full. Called again for a merge."""

@@ -32,6 +32,8 @@ def run_folder(run: Run) -> RunFolder:
 
 def record_identity(run: Run, hook: Hooks, network: Network) -> None:
     run.result["fingerprints"] = fingerprints(run, network)
+    if run.origin.rope_factor != 1:  # an adapter has no config.json, so its checkpoints and its export say it
+        run.result["rope_factor"] = run.origin.rope_factor
     builders = hook.implementers("build_optimizer")
     if builders:
         run.result["fingerprints"]["optimizer"] = " ".join(builders)

@@ -15,6 +15,7 @@ import torch
 from loratrain import InputError, families, pretrained, printable, tuning
 from loratrain.config import Config, Model, Quant
 from loratrain.data import Loader, Step
+from loratrain.model import Architecture
 from loratrain.plugins import Hooks, Plugin, Run, _earlier_runs
 from loratrain.plugins.transformers import Transformers
 from loratrain.prepare.examples import Example
@@ -26,9 +27,13 @@ from loratrain.pretrained.assembly import Assembly
 INFERENCE_TOKENS = 2048  # in a pass, under --micro-tokens auto
 
 
-def check_family(run: Run) -> None:
+def check_family(run: Run) -> Architecture:
     """Refuses a model that the decoder lacks, before the data is prepared."""
-    families.read_architecture(run.origin.settings, run.origin.base.name)
+    origin = run.origin
+    shape = families.read_architecture(origin.settings, origin.base.name)
+    if origin.rope_factor != 1:
+        families.check_extended(shape, origin.stored_settings, origin.base.name)
+    return shape
 
 
 def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bool = True) -> Network:

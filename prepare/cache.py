@@ -16,13 +16,25 @@ from tqdm import tqdm
 from loratrain import InputError
 from loratrain.prepare import objects, storage
 from loratrain.prepare.examples import Example
-from loratrain.prepare.shards import Arrays, Batch, DamagedRow, Shards, blocks, digest, to_batch, write_shards
+from loratrain.prepare.shards import (
+    Arrays,
+    Batch,
+    DamagedRow,
+    Shards,
+    blocks,
+    digest,
+    partial_block,
+    to_batch,
+    write_shards,
+)
 from loratrain.prepare.windows import Converter, Tally, Window, convert_all, windows
 from loratrain.redaction import hidden
 
 FORMAT_VERSION = 1
 ROW_DIGESTS = "rows.u64"
 MAX_REMARKS = 10
+MUCH_LEFT_OUT = 0.01  # the share of a corpus from which the report names the remedy
+KEEP_REST = "--pretrain.keep-rest uses those tokens too."
 # These say which files are read or how their rows are used, and leave a file's tokens as they are.
 NOT_IN_THE_KEY = {"path", "val_path", "test_path", "max_samples", "shuffle", "seed", "stream", "cache_dir", "tokenizer"}
 NOT_IN_THE_KEY |= {"subset", "revision", "split", "val_split", "test_split", "catalogue", "fetch_command", "max_length"}
@@ -153,7 +165,7 @@ def nothing_left(name: object, tally: Tally) -> InputError:
     return InputError(f"{name} leaves nothing to train on: {'; '.join(reasons) or 'it has no rows'}.{first}")
 
 
-def joined(batches: Iterator[Batch], length: int, remarks: list[str]) -> Iterator[Batch]:
+def joined(batches: Iterator[Batch], length: int, remarks: list[str], keep_rest: bool = False) -> Iterator[Batch]:
     """Rows laid end to end and cut into blocks."""
     left = np.empty(0, np.int32)
     count = 0
@@ -161,13 +173,18 @@ def joined(batches: Iterator[Batch], length: int, remarks: list[str]) -> Iterato
         full, left = blocks(np.concatenate([left, Arrays.of(batch).tokens]), length)
         count += len(full)
         yield to_batch(full)
-    if count:
-        remarks.append(
-            f"Joined and cut into {count:,} blocks of {length:,} tokens; the last {len(left):,} are left out."
-        )
-    elif len(left) > 1:
+    cut = f"Joined and cut into {count:,} blocks of {length:,} tokens"
+    rest = partial_block(left)
+    if rest and not count:
         remarks.append(f"The text has only {len(left):,} tokens, which make one short block.")
-        yield to_batch([Example(left, np.arange(len(left)) > 0)])
+        yield to_batch(rest)
+    elif rest and keep_rest:
+        remarks.append(f"{cut}, and one of the last {len(left):,}.")
+        yield to_batch(rest)
+    elif count:
+        share = len(left) / (count * length + len(left))
+        remedy = f" That is {share:.0%} of the text: {KEEP_REST}" if rest and share >= MUCH_LEFT_OUT else ""
+        remarks.append(f"{cut}; the last {len(left):,} are left out.{remedy}")
 
 
 def _write(folder: Path, files: list[Path], converter: Converter) -> None:
@@ -184,7 +201,8 @@ def _write(folder: Path, files: list[Path], converter: Converter) -> None:
 
     batches = row_batches()
     if converter.task.joins_rows:
-        batches = joined(_noting_digests(batches, folder / ROW_DIGESTS), converter.encoder.max_length, remarks)
+        rows = _noting_digests(batches, folder / ROW_DIGESTS)
+        batches = joined(rows, converter.encoder.max_length, remarks, converter.task.keeps_rest)
     with progress.bar:
         write_shards(folder, batches)
 

@@ -1,6 +1,7 @@
 """From the settings to the training, validation and test rows."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,12 @@ import numpy as np
 
 from loratrain import InputError, printable
 from loratrain.config import EXAMPLE_DATA, Config, Data
-from loratrain.prepare.cache import Prepared, cached_shards, joined
+from loratrain.prepare.cache import KEEP_REST, Prepared, cached_shards, joined
 from loratrain.prepare.examples import PLAIN_TEXT, Encoder, Example
+from loratrain.prepare.model_config import text_settings
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.readers import File
+from loratrain.prepare.rope_factor import LENGTH, describe_extension, obstacle
 from loratrain.prepare.shards import Shards, to_batch
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.splits import hold_out, strata_of
@@ -70,7 +73,13 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
     data = config.data
     task = config.objective
     _check_flags(config)
-    encoder = Encoder((origin or Origin(config)).tokenizer, data)
+    origin = origin or Origin(config)
+    encoder = Encoder(origin.tokenizer, data)
+    if task.growth[1] and encoder.max_length > encoder.positions:
+        raise InputError(
+            f"--data.max-length {encoder.max_length} is past the model's {encoder.positions} positions, where sampling "
+            f"stops. Lower it, or {how_to_extend(origin, encoder.max_length)}."
+        )
     converter = Converter(encoder, task, stratify=None if task.joins_rows else config.split.stratify)
     report: list[str] = []
     files = find_files(config, report)
@@ -91,7 +100,9 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
         source = cached_shards(_local(files["train"]), converter)
     report.insert(0, describe(_title(data), files["train"], source.tally, source.remarks))
 
-    splits = _by_share(source, config, converter.stratify, report)
+    lengths = source.shards.lengths() if task.keeps_rest and not stream else []
+    has_rest = len(lengths) > 1 and lengths[-1] < encoder.max_length
+    splits = _by_share(source, config, converter.stratify, report, has_rest)
     for name, prepared in given.items():
         splits[name] = _all_rows(prepared)
         report.append(describe(f"{TITLES[name].capitalize()} data", files[name], prepared.tally, prepared.remarks))
@@ -102,6 +113,7 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
         _finish_stream_splits(stream, splits, source, converter)
 
     report += _closing_lines(config, splits, source.tally, encoder)
+    report += _context_lines(origin, splits, encoder)
     report = [printable(hidden(line)) for line in report]
     return Dataset(splits["train"], splits["val"], splits["test"], encoder, report, shared, stream)
 
@@ -136,7 +148,7 @@ def _finish_stream_splits(stream: Stream, splits: dict[str, Rows], head: Prepare
         return
     for name, rows in splits.items():
         if rows.source is head and len(rows):
-            batches = joined(iter([to_batch(list(rows))]), converter.encoder.max_length, remarks=[])
+            batches = joined(iter([to_batch(list(rows))]), converter.encoder.max_length, [], converter.task.keeps_rest)
             shards = Shards(list(batches))
             splits[name] = _all_rows(Prepared(shards, shards.content(), head.tally, remarks=[]))
 
@@ -154,8 +166,50 @@ def _closing_lines(config: Config, splits: dict[str, Rows], tally: Tally, encode
     else:
         using = f"Using {len(train):,} {unit} ({train.lengths().sum():,} tokens)"
     lines.append(f"{using} for training, {len(val):,} for validation and {len(test):,} for the test.")
+    if config.data.stream and config.objective.joins_rows and not config.objective.keeps_rest:
+        lines.append(f"The last, partial block of each of the stream's parts is left out. {KEEP_REST}")
     all_weights_train = not config.lora.r and not config.model.adapter
     return lines + [f"warning: {warning}" for warning in encoder.warnings(all_weights_train)]
+
+
+def _context_lines(origin: Origin, splits: dict[str, Rows], encoder: Encoder) -> list[str]:
+    """What --model.rope-factor has done, and the rows that need more of it."""
+    config = origin.config
+    lines = []
+    if origin.rope_factor != 1:
+        lines.append(describe_extension(origin.stored_settings, origin.rope_factor))
+        if not config.data.max_length and encoder.max_length < encoder.positions:
+            lines[0] += f" Rows still end at {encoder.max_length:,} tokens, the default of --data.max-length."
+    if encoder.max_length <= encoder.positions:
+        return lines
+
+    lengths = []
+    for rows in splits.values():
+        for index in np.flatnonzero(rows.lengths() > encoder.positions).tolist():
+            lengths.append(max(len(sequence.tokens) for sequence in rows[index].sequences()))  # a pair is two
+    too_long = [length for length in lengths if length > encoder.positions]
+    if config.data.stream:
+        lines.append(past_positions(origin, "a stream's rows may be", encoder.max_length))
+    elif too_long:
+        unit = "block" if config.objective.joins_rows else "row"
+        lines.append(past_positions(origin, f"{len(too_long):,} {unit}(s) are", max(too_long)))
+    return lines
+
+
+def past_positions(origin: Origin, subject: str, longest: int) -> str:
+    """The notice for rows that are longer than a model with RoPE was made for."""
+    return (
+        f"notice: {subject} longer than the model's {origin.text_settings[LENGTH]:,} positions, up to {longest:,} "
+        f"tokens. They are used, but the model reads badly there: lower --data.max-length, or "
+        f"{how_to_extend(origin, longest)}."
+    )
+
+
+def how_to_extend(origin: Origin, length: int) -> str:
+    stored = text_settings(origin.stored_settings)
+    if obstacle(stored):
+        return "choose a longer model, since --model.rope-factor can't extend this one"
+    return f"give --model.rope-factor {math.ceil(length / stored[LENGTH])}"
 
 
 def find_files(config: Config, report: list[str]) -> dict[str, list[File]]:
@@ -182,10 +236,15 @@ def _local(files: list[File]) -> list[Path]:
     return [file for file in files if isinstance(file, Path)]
 
 
-def _by_share(source: Prepared, config: Config, stratify: str | None, report: list[str]) -> dict[str, Rows]:
-    """The test rows go first, so that they stay the same when --split.val changes."""
+def _by_share(
+    source: Prepared, config: Config, stratify: str | None, report: list[str], has_rest: bool = False
+) -> dict[str, Rows]:
+    """The test rows go first, so that they stay the same when --split.val changes.
+
+    With `has_rest`, the last example is a partial block. It is for training, and moves no other between the splits.
+    """
     data = config.data
-    count = len(source.shards)
+    count = len(source.shards) - 1 if has_rest else len(source.shards)
     seed = config.data_seed
     order = np.arange(count) if seed is None else np.random.default_rng(seed).permutation(count)
     if not data.stream:
@@ -203,6 +262,8 @@ def _by_share(source: Prepared, config: Config, stratify: str | None, report: li
         held_out[name] = Rows(source, np.sort(taken))
         if share and not path and not len(taken):
             report.append(f"notice: {total} rows are too few, or too alike, for --split.{name} {share} to take any.")
+    if has_rest and total != data.max_samples:
+        order = np.append(order, count)
     return {"train": Rows(source, np.sort(order)), "val": held_out["val"], "test": held_out["test"]}
 
 

@@ -23,6 +23,7 @@ from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.layouts import Columns, Content, Conversation, Labelled, Preference, interpret
 from loratrain.prepare.loss_marks import is_trained
 from loratrain.prepare.messages import Message, has_calls
+from loratrain.prepare.model_config import has_rope
 from loratrain.prepare.row_notes import RowNotes
 from loratrain.prepare.text_files import pieces
 from loratrain.prepare.tokenizer import Tokenizer
@@ -84,7 +85,8 @@ class Encoder:
         settings = tokenizer.model_config
         limit = settings.get("max_position_embeddings") or settings.get("n_positions") or DEFAULT_MAX_LENGTH
         self.max_length: int = data.max_length or min(DEFAULT_MAX_LENGTH, limit)
-        if self.max_length > limit:
+        self.positions = int(limit)  # the model's own length
+        if self.max_length > limit and not has_rope(settings):
             raise InputError(f"--data.max-length {self.max_length} is past the model's {limit} positions. Lower it.")
 
     def read(self, row: Row, layout: str = "auto", columns: Columns | None = None) -> Content:

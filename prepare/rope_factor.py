@@ -12,6 +12,7 @@ FULL = "full_attention"
 KINDS = {"yarn": "YaRN", "llama3": "Llama 3's scaling", "linear": "linear scaling"}  # those that have a factor to raise
 # By model_type, since the families need torch.
 YARN_IS_LONGROPE = {"phi3"}
+YARN_NEEDS_HEAD_SIZE = {"mixtral"}  # or transformers fails to load it
 SCALED_BY_DEFAULT = {"gpt_oss", "ministral3", "gemma4_text"}
 
 
@@ -23,9 +24,9 @@ def with_rope_factor(settings: Settings, factor: float | None, name: str = "the 
     if not factor or factor == 1:
         return settings
     flat = text_settings(settings)
-    if obstacle := _obstacle(flat):
+    if reason := obstacle(flat):
         remedy = "Leave the flag out: longer rows train without it." if has_rope(flat) else "Leave the flag out."
-        raise InputError(f"--model.rope-factor can't extend {name}: {obstacle}. {remedy}")
+        raise InputError(f"--model.rope-factor can't extend {name}: {reason}. {remedy}")
 
     extended = copy.deepcopy(settings)
     text = extended["text_config"] if isinstance(extended.get("text_config"), dict) else extended
@@ -33,8 +34,22 @@ def with_rope_factor(settings: Settings, factor: float | None, name: str = "the 
     parameters |= _scaled(flat, factor)
     if "type" in parameters:  # the older name
         parameters["type"] = parameters["rope_type"]
+    if flat.get("model_type") in YARN_NEEDS_HEAD_SIZE and not flat.get("head_dim"):
+        text["head_dim"] = flat.get("hidden_size", 4096) // flat.get("num_attention_heads", 32)
     text[LENGTH] = round(flat[LENGTH] * factor)
     return extended
+
+
+def describe_extension(settings: Settings, factor: float) -> str:
+    """For settings that `with_rope_factor` takes."""
+    before, after = text_settings(settings), text_settings(with_rope_factor(settings, factor))
+    parameters = full_layers_rope(after)
+    how = KINDS[rope_type(parameters)]
+    if rope_type(full_layers_rope(before)) != "default":
+        total = parameters["factor"]
+        how += f", which it has already: its own factor goes from {total / factor:g} to {total:g}"
+    positions = f"from {before[LENGTH]:,} to {after[LENGTH]:,} positions"
+    return f"--model.rope-factor {factor:g} takes the model {positions}, by {how}."
 
 
 def full_layers_rope(flat: Settings) -> Settings:
@@ -53,7 +68,8 @@ def _is_by_layer_type(parameters: Settings) -> bool:
     return any(isinstance(value, dict) for value in parameters.values())
 
 
-def _obstacle(flat: Settings) -> str | None:
+def obstacle(flat: Settings) -> str | None:
+    """Why a model with these `text_settings` can't be extended."""
     if not has_rope(flat):
         return f"its config.json has no RoPE and {LENGTH}, and learned positions can't be scaled"
     if not all(isinstance(flat.get(key) or {}, dict) for key in ("rope_scaling", "rope_parameters")):

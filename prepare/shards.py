@@ -194,3 +194,8 @@ def blocks(tokens: np.ndarray, length: int) -> tuple[list[Example], np.ndarray]:
     end = len(tokens) // length * length
     trained = np.arange(length) > 0
     return [Example(block, trained) for block in tokens[:end].reshape(-1, length)], tokens[end:]
+
+
+def partial_block(tokens: np.ndarray) -> list[Example]:
+    """Of the tokens that are left over. A single one makes none: nothing would predict it."""
+    return [Example(tokens, np.arange(len(tokens)) > 0)] if len(tokens) > 1 else []

@@ -21,7 +21,7 @@ from loratrain import InputError
 from loratrain.prepare.cache import Prepared, nothing_left
 from loratrain.prepare.examples import Example
 from loratrain.prepare.readers import File
-from loratrain.prepare.shards import Shards, blocks
+from loratrain.prepare.shards import Shards, blocks, partial_block
 from loratrain.prepare.windows import Converter, Tally, windows
 
 PART_BYTES = 2**28  # a resume reads a part again from its start
@@ -85,7 +85,11 @@ class Stream:
                     position = position | {"cursors": cursors, "tally": tally, "steps": position["steps"] + 1}
                     yield step.examples, position
             if not position["steps"]:
-                raise InputError(f"{self.files[0]} is too short to stream: it fills no step. Leave out --data.stream.")
+                task = self.converter.task
+                or_keep = ", or add --pretrain.keep-rest" if task.joins_rows and not task.keeps_rest else ""
+                raise InputError(
+                    f"{self.files[0]} is too short to stream: it fills no step. Leave out --data.stream{or_keep}."
+                )
             position = self._start(position["epoch"] + 1, world_size, tally)
 
     def _start(self, epoch: int, world_size: int, tally: dict[str, Any]) -> Position:
@@ -143,7 +147,8 @@ class Stream:
                 yield [Offer(tally=tally), *offers]
             cursor = {"row": cursor["row"] + len(window.entries), "used": 0, "carried": carried}
             yield [Offer(cursors={str(part): cursor})]
-        yield [Offer(cursors={str(part): None})]
+        rest = partial_block(np.array(cursor["carried"], np.int32)) if self.converter.task.keeps_rest else []
+        yield [Offer(rest, {str(part): None})]
 
     def _examples(self, shards: Shards, carried: list[int]) -> tuple[list[Example], list[int]]:
         """Those of a window that are not held out, and the tokens that are left over for the next one's first block."""

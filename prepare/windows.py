@@ -37,6 +37,9 @@ class RowTask(Protocol):
     joins_rows: ClassVar[bool]
     needs_targets: ClassVar[bool]
 
+    @property
+    def keeps_rest(self) -> bool: ...
+
     def example(self, row: Row, encoder: Encoder) -> Example: ...
 
 

@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from loratrain.config_keys import unused_additions
 from loratrain.launch.python.changes import CHANGING_METHODS, Changes, steps_in
 from loratrain.prepare import in_memory, storage
 
@@ -161,7 +162,9 @@ class _Description:
 def _attributes_of(instance: Any) -> dict[str, Any]:
     members = [member for base in filter(_is_users, type(instance).__mro__) for member in vars(base).values()]
     slots = [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
-    return {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
+    attributes = {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
+    unused = unused_additions(instance)
+    return {name: value for name, value in attributes.items() if name not in unused}
 
 
 def _is_from_pandas(value: Any) -> bool:

@@ -19,7 +19,7 @@ from loratrain.plugins.export._formats import FORMATS, Result, refuse_unknown
 from loratrain.plugins.export._formats import register_format as register_format
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.model_config import stored_format
-from loratrain.prepare.storage import cache_root
+from loratrain.prepare.storage import cache_root, write_json
 
 if TYPE_CHECKING:
     from loratrain.prepare.examples import Encoder
@@ -98,6 +98,8 @@ class Export(Plugin):
         if "adapter" in wanted:
             with _exports.replacing(run.folder / "adapter", run.log) as folder:
                 _copy_adapter(run, checkpoint, folder)
+                if origin.rope_factor != 1:
+                    write_json(folder / _servers.BASE_CONFIG, origin.settings)
                 describe(folder, origin, encoder, record)
         if "model" in wanted or self.formats or self.gguf_types:
             network = _loading.assemble(run, Hooks(run), checkpoint)
@@ -214,6 +216,8 @@ def _record(run: Run, checkpoint: Path) -> dict[str, Any]:
     head = run.task.head(run)
     if head and head.classifies:
         record["head"] = head.settings()
+    if run.origin.rope_factor != 1:
+        record["rope_factor"] = run.origin.rope_factor
     return record | {"checksums": run.result.get("checksums", {})}
 
 

@@ -35,10 +35,10 @@ LOAD_BASE = (
     "config = peft.PeftConfig.from_pretrained(THIS_FOLDER)\n"
     "base = transformers.{name}.from_pretrained(config.base_model_name_or_path, revision=config.revision{options})\n"
 )
-LOAD_ADAPTER = (
-    "model = peft.PeftModel.from_pretrained(base, THIS_FOLDER)\n"
-    "model.generation_config = transformers.GenerationConfig.from_pretrained(THIS_FOLDER)\n"
-)
+READ_LABELS = 'names = json.load(open(f"{THIS_FOLDER}/loratrain.json"))["head"]["id2label"]\n'
+READ_BASE_CONFIG = 'extended = transformers.AutoConfig.from_pretrained(f"{{THIS_FOLDER}}/{file}"{options})\n'
+LOAD_ADAPTER = "model = peft.PeftModel.from_pretrained(base, THIS_FOLDER)\n"
+LOAD_GENERATION_CONFIG = "model.generation_config = transformers.GenerationConfig.from_pretrained(THIS_FOLDER)\n"
 LOAD_PROCESSOR = "processor = transformers.AutoProcessor.from_pretrained(THIS_FOLDER)\n"
 QUANTISATION_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 IN_TEXT_CLASS = "base_model.model.model.layers."  # how the keys begin of an adapter for the text model alone
@@ -68,6 +68,9 @@ def _model_card(folder: Path, origin: Origin, record: dict[str, Any]) -> str:
     is_whole = has_tower(origin.settings) and not classifies and not (is_adapter and _is_for_text_class(folder))
     if is_whole:
         usage = _usage_with_tower(folder, origin, record, is_adapter)
+    elif (folder / _servers.BASE_CONFIG).exists():  # AutoPeftModel can't hand the base a config
+        model_class = "AutoModelForSequenceClassification" if classifies else "AutoModelForCausalLM"
+        usage = _base_then_adapter(folder, origin, record, model_class)
     else:
         usage = USAGE[is_adapter, classifies].format(options=_base_options(origin))
     task = "image-text-to-text" if is_whole and origin.settings.get("vision_config") else "text-generation"
@@ -114,15 +117,25 @@ def _is_for_text_class(adapter: Path) -> bool:
 def _usage_with_tower(folder: Path, origin: Origin, record: dict[str, Any], is_adapter: bool) -> str:
     model_class = _class_with_tower(origin.settings)
     if is_adapter:
-        code = LOAD_BASE.format(name=model_class, options=_base_options(origin))
-        base_vocabulary = origin.text_settings.get("vocab_size")
-        if base_vocabulary and record["vocabulary"] != base_vocabulary:
-            code += f"base.resize_token_embeddings({record['vocabulary']})\n"
-        code += LOAD_ADAPTER
+        code = _base_then_adapter(folder, origin, record, model_class)
     else:
         code = f"model = transformers.{model_class}.from_pretrained(THIS_FOLDER)\n"
     has_processor = any((folder / name).exists() for name in _processor.SETTINGS)
     return code + LOAD_PROCESSOR if has_processor else code
+
+
+def _base_then_adapter(folder: Path, origin: Origin, record: dict[str, Any], model_class: str) -> str:
+    classifies = "head" in record
+    code = READ_LABELS if classifies else ""
+    options = _base_options(origin)
+    if (folder / _servers.BASE_CONFIG).exists():
+        code += READ_BASE_CONFIG.format(file=_servers.BASE_CONFIG, options=", id2label=names" if classifies else "")
+        options += ", config=extended"
+    code += LOAD_BASE.format(name=model_class, options=options)
+    base_vocabulary = origin.text_settings.get("vocab_size")
+    if base_vocabulary and record["vocabulary"] != base_vocabulary:
+        code += f"base.resize_token_embeddings({record['vocabulary']})\n"
+    return code + LOAD_ADAPTER + ("" if classifies else LOAD_GENERATION_CONFIG)
 
 
 def _class_with_tower(settings: dict[str, Any]) -> str:

@@ -139,6 +139,11 @@ class Gguf:
                 f"The adapter is trained over a base in {quant}, and a GGUF of the base is rounded otherwise. "
                 "Only a merged GGUF starts from the weights that training saw."
             )
+        if ADAPTER in self.types and self.origin.rope_factor != 1:
+            notices.append(
+                "The adapter's GGUF can't hold --model.rope-factor. Its base's must have it, as from: loratrain merge "
+                f"--model.name BASE --model.rope-factor {self.origin.rope_factor:g} --export.gguf q8_0 --output-dir DIR"
+            )
         for text in notices:
             log(printable(f"notice: {text}"))
 

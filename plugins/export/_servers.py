@@ -11,6 +11,8 @@ import safetensors
 from loratrain import printable
 from loratrain.prepare.encoding import read_json
 
+BASE_CONFIG = "base_config.json"  # beside an adapter whose base --model.rope-factor extended: the config as trained
+
 
 def obstacles(adapter: Path) -> list[str]:
     """A sentence for each. Empty for an adapter that any server reads rightly."""
@@ -29,6 +31,11 @@ def obstacles(adapter: Path) -> list[str]:
         )
     if _has_several_scales(settings):
         found.append("This adapter's layers differ in scale, and vLLM takes one scale for all.")
+    if (adapter / BASE_CONFIG).exists():
+        found.append(
+            "This adapter was trained under --model.rope-factor, which PEFT, vLLM and llama.cpp don't read from an "
+            f"adapter: their base needs its {BASE_CONFIG} in place of config.json."
+        )
     return found
 
 

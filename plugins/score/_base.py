@@ -1,4 +1,4 @@
-"""The base that a result is compared with: its own weights, under the result's tokenizer and quantisation."""
+"""The base that a result is compared with: its own weights, under the result's tokenizer, quantisation and context."""
 
 import copy
 import gc
@@ -31,6 +31,7 @@ def find_base(run: Run) -> Run:
     plugins = {key: copy.copy(plugin) for key, plugin in run.config.sections(Plugin).items()}
     try:
         model = Model(name=expand("model.name", name), revision=revision and expand("model.revision", revision))
+        model.rope_factor = origin.rope_factor_since_training
         base = _loading.beside(run, model, quant, plugins)
     except InputError as error:
         raise InputError(f"--against-base needs the base, {name}. Put it back there. ({error})") from None

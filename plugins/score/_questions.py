@@ -50,6 +50,8 @@ def choose(rows: Rows, encoder: Encoder, most: int | None, needs_answers: bool) 
             break
         try:
             prompt, reply = _prompt_and_reply(rows[number], encoder)
+            if len(prompt) > encoder.positions:
+                raise Unscorable(f"have a prompt past the model's {encoder.positions} positions (--model.rope-factor)")
             if not reply and needs_answers:
                 raise Unscorable(NO_ANSWER)
         except Unscorable as reason:

@@ -55,13 +55,14 @@ def load_start(run: Run) -> Run:
     """For `loratrain eval`: what the adapter or the model was trained from. Where that is not known, its base."""
     origin = run.origin
     model = origin.about.get("start", {})
+    rope_factor = origin.rope_factor_since_training if model else origin.rope_factor
     if origin.adapter or not model:
         model |= {"name": origin.base.name, "revision": origin.base.revision}
     used = f"{model['name']}, with {model.get('adapter') or 'no adapter'}"
     try:
         expanded = {key: value and expand(f"model.{key}", value) for key, value in model.items()}  # of ${VAR}
         plugins = {name: copy.copy(plugin) for name, plugin in run.config.sections(Plugin).items()}
-        start = _loading.beside(run, Model(**expanded), copy.copy(run.config.quant), plugins)
+        start = _loading.beside(run, Model(**expanded, rope_factor=rope_factor), copy.copy(run.config.quant), plugins)
     except InputError as error:
         raise InputError(f"The reference is what training started from: {used}. Put it back there. ({error})") from None
     if run.rank == 0:

@@ -63,7 +63,8 @@ def key_of(pair: Example) -> int:
 
 def cache_file(run: Run) -> Path:
     """Named after all that the reference's outputs depend on."""
-    weights = [run.result["fingerprints"][name] for name in ("model", "adapter")]
+    fingerprints = run.result["fingerprints"]
+    weights = [fingerprints[name] for name in ("model", "adapter", "rope_factor") if name in fingerprints]
     key = storage.key(weights, run.config.quant, run.state[STARTING_ADAPTER], run.dtype, run.config.seed)
     return run.folder / f"reference-{key}.bin"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loratrain import InputError
 from loratrain.plugins import Plugin, Run
 from loratrain.prepare.model_config import has_tower
+from loratrain.prepare.rope_factor import full_layers_rope, rope_type
 
 if TYPE_CHECKING:
     import torch
@@ -85,14 +87,15 @@ class Transformers(Plugin):
         base = run.origin.base
         had_bars = transformers.logging.is_progress_bar_enabled()
         transformers.logging.disable_progress_bar()
+        source = base.folder if base.folder.is_dir() else base.name
+        options: dict[str, Any] = {"revision": base.revision, "trust_remote_code": self.trust_remote_code}
+        is_extended = run.origin.rope_factor != 1
         try:
+            if is_extended:
+                stored = transformers.AutoConfig.from_pretrained(source, **options)
+                options["config"] = type(stored).from_dict(copy.deepcopy(run.origin.settings))
             network, report = model_class.from_pretrained(
-                base.folder if base.folder.is_dir() else base.name,
-                revision=base.revision,
-                dtype="auto",
-                use_safetensors=True,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
+                source, dtype="auto", use_safetensors=True, output_loading_info=True, **options
             )
         except (ValueError, OSError, KeyError, ImportError) as error:
             raise InputError(f"transformers cannot load {base.name}: {str(error).splitlines()[0]}") from error
@@ -101,6 +104,8 @@ class Transformers(Plugin):
                 transformers.logging.enable_progress_bar()
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
             raise InputError(f"{base.name} lacks the weight {missing[0]}. It must hold a causal language model.")
+        if is_extended and not _has_rope_of(network, rope_type(full_layers_rope(run.origin.text_settings))):
+            raise InputError(f"transformers does not scale the RoPE of {base.name}. Leave out --model.rope-factor.")
         return network
 
     def on_model(self, run: Run, model: Any) -> None:
@@ -119,3 +124,9 @@ class Transformers(Plugin):
                 f"notice: with --plugins transformers, the experts' {count:,} weights get no adapters{unquantised}: "
                 "--lora.targets, --lora.expert-r and --quant.type have no effect on them."
             )
+
+
+def _has_rope_of(network: Any, kind: str) -> bool:
+    """transformers' rotary modules name their kind, or one for each type of layer."""
+    named = [getattr(module, "rope_type", None) for module in network.modules()]
+    return any(kind in own.values() if isinstance(own, dict) else own == kind for own in named)
