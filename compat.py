@@ -180,7 +180,7 @@ FORWARDED = {
     "model:flash_attention": "fused.flash:FlashAttention",
     "model:generate": "sampling",
     "model:sample": "sampling",
-    "model:sdpa_attention": "fused.attention",
+    "model:sdpa_attention": "fused.sdpa",
     "plugins:Run.beats": ".passes_done",
     "plugins:blame": "prepare.functions",
     "plugins:import_file": "prepare.functions",

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from loratrain.batch import Documents
-from loratrain.fused.attention import SharesKeys, add_sinks_, sinks_gradient
+from loratrain.fused.attention import SharesKeys, add_sinks_, merge_, sinks_gradient
 
 LARGEST_HEAD = 256
 
@@ -98,9 +98,6 @@ def _scatter(grad: Tensor, index: Tensor | None, like: Tensor) -> Tensor:
 
 
 class _Flash(torch.autograd.Function):
-    """Attention over two sets of keys is the mean of that over each, weighted by their sums of weights.
-    Given the merged output and log-sums, each call's backward gives its exact share of the gradients."""
-
     @staticmethod
     def forward(ctx: Any, calls: Calls, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         main, index, prefix = calls
@@ -108,10 +105,7 @@ class _Flash(torch.autograd.Function):
         if prefix:
             shared = prefix.most_keys
             other, other_log_sums, _ = prefix.forward(q[shared:], k[:shared], v[:shared])
-            own_log_sums = log_sums[:, shared:]
-            share = torch.sigmoid(other_log_sums - own_log_sums)  # [heads, T - shared]
-            output[shared:].lerp_(other, share.T[:, :, None].to(other.dtype))
-            own_log_sums.copy_(torch.logaddexp(own_log_sums, other_log_sums))
+            merge_(output[shared:], log_sums.T[shared:], other, other_log_sums.T)
         if sinks is not None:
             add_sinks_(output, log_sums.T, sinks)
         ctx.main = main

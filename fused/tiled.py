@@ -7,26 +7,26 @@ on short documents the kernel's backward is several times slower in bf16, even o
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loratrain.batch import Documents
-from loratrain.fused.attention import SharesKeys, add_sinks_, sinks_gradient
+from loratrain.fused.attention import is_plainly_causal
+from loratrain.fused.blockwise import BlockwiseAttention, Document, Span, Tile, each_document
 
 SHARED_TILE = 96  # queries of short documents in a tile: more would waste work on hidden keys, and fewer on calls
 LONGEST_PIECE = 256  # of a document that needs a mask, so that keys which a whole piece can't see cost nothing
+LONG = 1024  # keys. A document with more is cut into blocks, and a context with more is left out of a tile's mask
 
 
 @dataclass
 class Piece:
-    """Some queries of one document."""
+    """Some queries of one short document."""
 
+    start: int  # among the batch's queries
     keys: np.ndarray  # the token that each key of the document is
     places: np.ndarray  # of the queries, among those keys
 
@@ -36,72 +36,56 @@ class Piece:
         return np.arange(first, self.places[-1] + 1)
 
 
-@dataclass
-class Tile:
-    queries: slice
-    keys: slice | Tensor  # those that any of its queries sees
-    mask: Tensor | None  # [queries, keys] -inf where unseen; None for a whole document that sees only itself
+class TiledAttention(BlockwiseAttention):
+    tile_queries = 768  # the fewest for which the kernel takes its largest blocks
+    span_keys = 2048
+    band_queries = LONGEST_PIECE
 
-    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        return [_for_kernel(q[self.queries]), _for_kernel(k[self.keys]), _for_kernel(v[self.keys])]
-
-    def add_to_keys(self, total: Tensor, values: Tensor) -> None:
-        if isinstance(self.keys, slice):
-            total[self.keys].add_(values)
-        else:
-            total.index_add_(0, self.keys, values)
-
-
-class TiledAttention(SharesKeys):
     @functools.cached_property
     def tiles(self) -> list[Tile]:
-        tiles = []
-        start = 0
-        for pieces in _pieces_by_tile(self.documents, self.window):
-            tiles.append(_tile(pieces, start, self.window))
-            start = tiles[-1].queries.stop
-        return tiles
+        documents = self.documents
+        index = np.arange(sum(documents.key_lengths)) if documents.key_index is None else documents.key_index.numpy()
+        tiles: list[Tile] = []
+        pieces: list[Piece] = []
+        for document in each_document(documents):
+            if len(document.keys) > LONG and len(document.queries) > LONGEST_PIECE:
+                tiles += self.cut(document)
+            else:
+                pieces += _pieces(document, index, self.window)
+        return tiles + [_shared_tile(group, self.window) for group in _by_tile(pieces)]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        output: Tensor = _Tiled.apply(self.tiles, q, k, v, sinks)
-        return output
+    def new_mask(self, queries: int, keys: int) -> Tensor:
+        return torch.zeros(queries, keys)
+
+    def forward(self, span: Span, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        output, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_for_kernel, (q, k, v)), 0.0, span.causal, attn_mask=span.mask
+        )
+        return _from_kernel(output), _from_kernel(log_sums)
+
+    def backward(
+        self, span: Span, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys that all queries see may go in as a batch of equal parts, each with the same queries."""
+        parts = 1 if span.causal or span.mask is not None else _parts_for_threads(*k.shape[:2])
+        grad, q, k, v, output, log_sums = map(_for_kernel, (grad, q, k, v, output, log_sums))
+        if parts > 1:
+            k, v = (x[0].unflatten(1, (parts, -1)).transpose(0, 1) for x in (k, v))
+            grad, q, output, log_sums = (x.expand(parts, *x.shape[1:]) for x in (grad, q, output, log_sums))
+        grad_q, grad_k, grad_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, q, k, v, output, log_sums, 0.0, span.causal, attn_mask=span.mask
+        )
+        if parts > 1:
+            grad_q = grad_q.sum(0, keepdim=True)
+        return _from_kernel(grad_q), _from_kernel(grad_k), _from_kernel(grad_v)
 
 
-def _is_plainly_causal(queries: int, keys: int, window: int) -> bool:
-    return queries == keys and (not window or keys <= window)
-
-
-def _pieces_by_tile(documents: Documents, window: int) -> list[list[Piece]]:
-    index = np.arange(sum(documents.key_lengths)) if documents.key_index is None else documents.key_index.numpy()
-    ends = itertools.accumulate(documents.key_lengths)
-    tiles: list[list[Piece]] = []
-    room = 0
-    for length, key_length, end in zip(documents.lengths, documents.key_lengths, ends, strict=True):
-        count = 1 if _is_plainly_causal(length, key_length, window) else math.ceil(length / LONGEST_PIECE)
-        for places in np.array_split(np.arange(key_length - length, key_length), count):
-            if len(places) > room:
-                tiles.append([])
-                room = SHARED_TILE
-            tiles[-1].append(Piece(index[end - key_length : end], places))
-            room -= len(places)
-    return tiles
-
-
-def _tile(pieces: list[Piece], start: int, window: int) -> Tile:
-    queries = slice(start, start + sum(len(piece.places) for piece in pieces))
-    reaches = [piece.reach(window) for piece in pieces]
-    keys = np.unique(np.concatenate([piece.keys[reach] for piece, reach in zip(pieces, reaches, strict=True)]))
-    is_a_run = keys[-1] - keys[0] + 1 == len(keys)
-    which = slice(int(keys[0]), int(keys[-1]) + 1) if is_a_run else torch.from_numpy(keys)
-    if len(pieces) == 1 and _is_plainly_causal(len(pieces[0].places), len(keys), window):
-        return Tile(queries, which, None)
-    parts = []
-    for piece, reach in zip(pieces, reaches, strict=True):
-        distance = piece.places[:, None] - reach
-        seen = np.zeros((len(piece.places), len(keys)), bool)
-        seen[:, keys.searchsorted(piece.keys[reach])] = (distance >= 0) & (distance < (window or len(piece.keys)))
-        parts.append(seen)
-    return Tile(queries, which, torch.where(torch.from_numpy(np.concatenate(parts)), 0.0, -torch.inf))
+def _parts_for_threads(keys: int, kv_heads: int) -> int:
+    """The kernel's backward gives a thread whole key heads, so three of them keep two threads busy only for 3/4 of
+    the time, and leave a fourth idle. Each part of the keys counts as heads of its own."""
+    threads = torch.get_num_threads()
+    choices = [parts for parts in (1, 2, 4, 8, 16) if keys % parts == 0]
+    return min(choices, key=lambda parts: math.ceil(parts * kv_heads / threads) / parts)
 
 
 def _for_kernel(x: Tensor) -> Tensor:
@@ -110,40 +94,56 @@ def _for_kernel(x: Tensor) -> Tensor:
 
 
 def _from_kernel(x: Tensor) -> Tensor:
-    return x[0].transpose(0, 1)
+    """[parts, heads, tokens, D] -> [parts * tokens, heads, D]."""
+    return x.transpose(1, 2).flatten(0, 1)
 
 
-class _Tiled(torch.autograd.Function):
-    """Autograd would keep each tile's copies of its keys and values, and the output twice."""
+def _pieces(document: Document, index: np.ndarray, window: int) -> list[Piece]:
+    length = len(document.queries)
+    keys = index[document.keys.start : document.keys.stop]
+    context = len(keys) - length
+    count = 1 if is_plainly_causal(length, len(keys), window) else math.ceil(length / LONGEST_PIECE)
+    return [Piece(document.queries[own[0]], keys, context + own) for own in np.array_split(np.arange(length), count)]
 
-    @staticmethod
-    def forward(ctx: Any, tiles: list[Tile], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        output = q.new_empty(q.shape)
-        log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
-        for tile in tiles:
-            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *tile.operands(q, k, v), 0.0, tile.mask is None, attn_mask=tile.mask
-            )
-            output[tile.queries], log_sums[tile.queries] = map(_from_kernel, results)
-        if sinks is not None:
-            add_sinks_(output, log_sums, sinks)
-        ctx.tiles = tiles
-        ctx.save_for_backward(q, k, v, sinks, output, log_sums)
-        return output
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, output, log_sums = ctx.saved_tensors
-        grad_q = q.new_empty(q.shape)
-        grad_k = k.new_zeros(k.shape, dtype=torch.float32)
-        grad_v = v.new_zeros(v.shape, dtype=torch.float32)
-        for tile in ctx.tiles:
-            grad, *results = (_for_kernel(x[tile.queries]) for x in (grads[0], output, log_sums))
-            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                grad, *tile.operands(q, k, v), *results, 0.0, tile.mask is None, attn_mask=tile.mask
-            )
-            grad_q[tile.queries] = _from_kernel(found[0])
-            tile.add_to_keys(grad_k, _from_kernel(found[1]))
-            tile.add_to_keys(grad_v, _from_kernel(found[2]))
-        grad_sinks = sinks_gradient(grads[0], output, log_sums, sinks) if ctx.needs_input_grad[-1] else None
-        return None, grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_sinks
+def _by_tile(pieces: list[Piece]) -> list[list[Piece]]:
+    tiles: list[list[Piece]] = []
+    end = 0
+    for piece in pieces:
+        follows = tiles and piece.start == end  # no long document lies between
+        end = piece.start + len(piece.places)
+        if not follows or end - tiles[-1][0].start > SHARED_TILE:
+            tiles.append([])
+        tiles[-1].append(piece)
+    return tiles
+
+
+def _shared_tile(pieces: list[Piece], window: int) -> Tile:
+    queries = slice(pieces[0].start, pieces[-1].start + len(pieces[-1].places))
+    reaches = [piece.reach(window) for piece in pieces]
+    keys = np.unique(np.concatenate([piece.keys[reach] for piece, reach in zip(pieces, reaches, strict=True)]))
+    if len(pieces) == 1 and is_plainly_causal(len(pieces[0].places), len(keys), window):
+        return Tile(queries, [Span(_selector(keys), causal=True)])
+    parts = []
+    for piece, reach in zip(pieces, reaches, strict=True):
+        distance = piece.places[:, None] - reach
+        part = np.zeros((len(piece.places), len(keys)), bool)
+        part[:, keys.searchsorted(piece.keys[reach])] = (distance >= 0) & (distance < (window or len(piece.keys)))
+        parts.append(part)
+    seen = np.concatenate(parts)
+
+    spans = []
+    if len(keys) > LONG:
+        # The queries' own keys stay under the mask, so that it leaves each query one.
+        is_common = seen.all(0) & ~np.isin(keys, np.concatenate([piece.keys[piece.places] for piece in pieces]))
+        if is_common.any():
+            spans.append(Span(_selector(keys[is_common])))
+            keys = keys[~is_common]
+            seen = seen.compress(~is_common, axis=1)
+    spans.append(Span(_selector(keys), torch.where(torch.from_numpy(seen), 0.0, -torch.inf)))
+    return Tile(queries, spans)
+
+
+def _selector(keys: np.ndarray) -> slice | Tensor:
+    is_a_run = keys[-1] - keys[0] + 1 == len(keys)
+    return slice(int(keys[0]), int(keys[-1]) + 1) if is_a_run else torch.from_numpy(keys)

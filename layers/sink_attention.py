@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loratrain.fused.attention import ALIGNMENT, Attend
+from loratrain.fused.attention import Attend
 from loratrain.fused.launching import KernelSizes
+from loratrain.fused.sdpa import ALIGNMENT
 from loratrain.layers.attention import Attention
 from loratrain.layers.sublayer import Memory, Setup
 from loratrain.lora import frozen
