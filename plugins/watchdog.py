@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,41 @@ WAITING = re.compile(r"torch/distributed/|deepspeed/comm/|torch/autograd/graph|t
 ALARM = signal.SIGUSR2  # with which the thread has the main one raise, where it may not exit
 
 
+class _BlockProgress:
+    """Signs of life within a pass: a block's forward or backward, on any rank, since the others wait for that one."""
+
+    def __init__(self, blocks: Iterable[Any]) -> None:
+        self.has_moved = False
+        self.signs = 0  # of all ranks
+
+        def note(*_: object) -> None:
+            self.has_moved = True
+
+        def after_forward(block: Any, inputs: object, output: Any) -> None:
+            note()
+            hidden = output[0] if isinstance(output, tuple) else output
+            if hidden.requires_grad:
+                hidden.register_hook(note)
+
+        for block in blocks:
+            block.register_forward_hook(after_forward)
+
+    def share(self, store: Any, done: threading.Event, tick: float) -> None:
+        """In a thread and over a connection of its own: if the first node freezes, this hangs."""
+        with contextlib.suppress(RuntimeError):
+            own_store = store.clone()
+            while not done.wait(tick):
+                has_moved = self.has_moved
+                self.has_moved = False
+                self.signs = own_store.add("signs of life", int(has_moved))
+
+
 @dataclass
 class Watchdog(Plugin):
     """Ends the job when training stands still."""
 
     minutes: float = limits(15.0, 1e-3)
-    """How long one pass, save or hook may take."""
+    """How long one pass, save or hook may take. With checkpointed layers or tiles, how long one layer may."""
 
     all_ranks = True
 
@@ -37,9 +67,14 @@ class Watchdog(Plugin):
         self.done = threading.Event()
         self.error: RunError | None = None
         self.can_raise = False
+        self.blocks: _BlockProgress | None = None
 
     def on_setup(self, run: Run) -> None:
         self.launcher = os.getppid()
+
+    def on_model(self, run: Run, model: Any) -> None:
+        if run.checkpoint_layers or run.tile_tokens:  # a pass over a long row may well outlast the limit
+            self.blocks = _BlockProgress(model.blocks)
 
     def on_start(self, run: Run) -> None:
         self.can_raise = not run.owns_process and threading.current_thread() is threading.main_thread()
@@ -47,6 +82,8 @@ class Watchdog(Plugin):
             run.cleanup.callback(signal.signal, ALARM, signal.signal(ALARM, self.raise_if_stuck))
         run.cleanup.callback(self.done.set)
         threading.Thread(target=self.watch, args=(run, threading.get_ident()), daemon=True).start()
+        if self.blocks:
+            threading.Thread(target=self.blocks.share, args=(run.store, self.done, self.tick()), daemon=True).start()
 
     def build_export(self, run: Run, checkpoint: Path) -> None:
         self.done.set()  # merging and uploading may take any time
@@ -54,19 +91,23 @@ class Watchdog(Plugin):
     def on_end(self, run: Run, status: str) -> None:
         self.done.set()
 
+    def tick(self) -> float:
+        """Seconds between two looks."""
+        return min(1.0, 60 * self.minutes / 10)
+
     def watch(self, run: Run, main_thread: int) -> None:
         limit = 60 * self.minutes
-        tick = min(1.0, limit / 10)
+        tick = self.tick()
         passes = run.passes_done
+        signs = 0
         idle = 0.0  # seconds, counted in ticks so that Ctrl-Z or a laptop's sleep does not count
         while not self.done.wait(tick):
             if os.getppid() != self.launcher and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun was killed
                 run.request_stop("preempted")
-            if run.passes_done == passes:
-                idle += tick
-            else:
-                passes = run.passes_done
-                idle = 0.0
+            earlier = passes, signs
+            passes = run.passes_done
+            signs = self.blocks.signs if self.blocks else 0
+            idle = idle + tick if (passes, signs) == earlier else 0.0
             if idle >= limit / 2:
                 with contextlib.suppress(RuntimeError):  # the store went with its node
                     run.store.set(f"still/{run.rank}", json.dumps(self.whereabouts(main_thread) | {"passes": passes}))

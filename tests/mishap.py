@@ -18,7 +18,20 @@ class Mishap(Plugin):
     in_validation: bool = False
     once: str = ""  # a file that marks that it has happened
     after_save: int = 0  # it waits for this step's checkpoint, which is written in the background
+    slow_pass: float = 0  # seconds that its first training pass takes, spread over the blocks' forward and backward
     all_ranks = True
+
+    def on_model(self, run, model):
+        self.pauses = []
+        if self.slow_pass and run.rank == self.rank % run.world_size:
+            self.pauses = [self.slow_pass / (2 * len(model.blocks))] * 2 * len(model.blocks)
+            for block in model.blocks:
+                block.register_forward_hook(self.after_block)
+
+    def after_block(self, block, inputs, output):
+        if output.requires_grad and self.pauses:
+            time.sleep(self.pauses.pop())
+            output.register_hook(lambda grad: time.sleep(self.pauses.pop()))
 
     def on_optimizer(self, run, optimizer):
         run.model.register_forward_hook(lambda module, inputs, scores: self.after_forward(run, scores))

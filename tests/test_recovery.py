@@ -214,11 +214,16 @@ def test_torchrun_restarts_after_a_worker_is_killed(flags):
 
 
 @pytest.mark.parametrize(
-    ("what", "named"),
-    [("hang", "rank 1 on "), pytest.param("SIGSTOP", "rank 1 does not answer", marks=pytest.mark.slow)],
+    ("mishap", "named"),
+    [
+        ("hang", "rank 1 on "),
+        pytest.param("SIGSTOP", "rank 1 does not answer", marks=pytest.mark.slow),
+        # First it outlasts the limit with one pass, as over a long row, and rank 0 waits for it.
+        pytest.param("hang --mishap.slow-pass 6 --checkpoint-layers all", "rank 1 on ", marks=pytest.mark.slow),
+    ],
 )
-def test_a_stuck_rank_ends_the_job_and_is_named(flags, what, named):
-    done = torchrun(2, TRAIN, *flags, "--mishap.what", what, "--mishap.step", 4, "--watchdog.minutes", 0.06)
+def test_a_stuck_rank_ends_the_job_and_is_named(flags, mishap, named):
+    done = torchrun(2, TRAIN, *flags, "--mishap.what", *mishap.split(), "--mishap.step", 4, "--watchdog.minutes", 0.06)
     (message,) = [line for line in done.stdout.splitlines() if line.startswith("error: ")]
     assert named in message
     assert "rank 0" not in message
