@@ -13,6 +13,7 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,8 @@ torch.cuda._lazy_init = lambda: None
 torch.cuda.device = lambda device: contextlib.nullcontext()
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 torch.Tensor.pin_memory = lambda tensor: tensor
+torch.cuda.Stream = torch.cuda.current_stream = lambda device: mock.Mock()  # test_tiling.py checks their order
+torch.cuda.stream = lambda stream: contextlib.nullcontext()
 
 
 def caller():
@@ -49,6 +52,7 @@ class Card(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits, self.strays, self.kernels = [], [], set()
+        self.pinned = set()
 
     def launch(self, launch):
         self.kernels.add(launch.kernel.function.__name__)
@@ -60,6 +64,15 @@ class Card(TorchDispatchMode):
         if function is torch.ops.prim.device.default:
             return args[0].fake_device
         target = kwargs.get("device")
+        if kwargs.get("pin_memory"):
+            made = function(*args, **kwargs | {"pin_memory": False})
+            self.pinned.add(made.untyped_storage().data_ptr())
+            return made
+        if name == "copy_" and args[0].is_cuda != args[1].is_cuda:
+            on_host = args[1] if args[0].is_cuda else args[0]
+            if args[2:] != (True,) or on_host.untyped_storage().data_ptr() not in self.pinned:
+                self.waits.append(caller())
+            return args[0]
         if target != CARD and not any(tensor.is_cuda for tensor in tensors):
             return function(*args, **kwargs)
         if name == "_local_scalar_dense":
@@ -103,6 +116,8 @@ def move_to_card(trainer, attention, kernels):
         for name, values in module.named_buffers(recurse=False):
             setattr(module, name, on_card(values))
     model.configure(dtype=run.dtype, fast=True, attention=attention, checkpoint_layers=run.checkpoint_layers)
+    offloaded = run.checkpoint_layers if run.config.offload_activations else 0
+    model.configure_long_rows(tile_tokens=run.tile_tokens, offloaded_layers=offloaded)
     tuning.use_kernels(model, frozenset(tuning.useful_kernels(model) if kernels else ()))
     backend, run.device = trainer.backend, CARD
     with Card():
@@ -127,7 +142,8 @@ def whole_step(flags, attention="flash", kernels=True, plant=None):
         with card, launching.intercepted(card.launch):
             trainer.train_step(dataclasses.replace(step, passes=[batch.to(CARD) for batch in step.passes]))
     trainer.run.cleanup.close()
-    return {"passes": len(step.passes), "waits": card.waits, "strays": card.strays, "kernels": sorted(card.kernels)}
+    found = {"passes": len(step.passes), "waits": card.waits, "strays": card.strays, "kernels": sorted(card.kernels)}
+    return found | {"pinned": len(card.pinned)}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ SHAPES = {
 }
 FROM_FILES = {"Qwen3.5-0.8B": "qwen3.5-0.8b", "Qwen3-30B-A3B": "qwen3-30b-a3b"}
 BATCH, WARM_STEPS, STEPS = 16, 3, 7  # the second step is profiled, and the third pays for writing that
+LONG_ROW = 32768
+CHOSEN = ("attention", "triton_kernels", "micro_tokens", "checkpoint_layers", "tile_tokens", "offloaded_layers")
 SHORT_STEPS = 60  # the first half, in which most graphs are recorded, is not timed
 
 
@@ -49,7 +51,8 @@ class Benchmarks:
 
     def main(self):
         name = "Llama-3.1-8B" if self.device == "cuda" else "tiny"
-        return [*self.pair(name, "LoRA", ""), *self.pair(name, "QLoRA", "bitsandbytes")]
+        long_row = (f"benchmark {name} long row", "bitsandbytes", functools.partial(self.long_row, name))
+        return [*self.pair(name, "LoRA", ""), *self.pair(name, "QLoRA", "bitsandbytes"), long_row]
 
     def pair(self, name, method, needs):
         """Two entries, so that our figures stand whatever becomes of the peer."""
@@ -94,16 +97,39 @@ class Benchmarks:
     def short_rows(self, name, variant, *more):
         return self.ours(name, variant, "--data.path", self.short, *more, warm_steps=SHORT_STEPS // 2)
 
+    def long_row(self, name):
+        """With a tiled row's inputs offloaded, and how much of the speed that costs."""
+        tokens = LONG_ROW if self.device == "cuda" else 512
+        flags = ["--checkpoint-layers", "all", "--tile-tokens", tokens // 4]
+        figures = self.rows_of(tokens, 2, name, "offloaded", *flags, "--offload-activations")
+        if self.device == "cuda":
+            on_card = self.rows_of(tokens, 2, name, "tiled", *flags)
+            figures["times_not_offloaded"] = round(figures["tokens_per_s"] / on_card["tokens_per_s"], 2)
+            figures["peak_gb_not_offloaded"] = on_card["peak_gb"]
+        return figures
+
+    def rows_of(self, tokens, steps, name, variant, *more):
+        """QLoRA on one row a step. Only the last step is timed."""
+        chance = random.Random(0)
+        rows = [{"text": " ".join(chance.choices(helpers.WORDS, k=tokens))} for _ in range(steps)]
+        file = helpers.write_rows(self.scratch / "one-row.jsonl", rows)
+        flags = ["--data.path", file, "--data.max-length", tokens, "--batch-size", 1, "--quant.type", "nf4", *more]
+        return {"tokens": tokens} | self.measure(name, self.scratch / f"{name}-{variant}", flags, [], steps - 1)
+
     def ours(self, name, variant, *more, warm_steps=WARM_STEPS):
-        gc.collect()
-        torch.cuda.empty_cache()
         run = self.scratch / f"{name}-{variant}"
-        flags = [*self.flags(name), *more, "--batch-size", BATCH, "--device", self.device, "--profile.steps", 2]
-        plugins = [helpers.ROOT / "tests/random_weights.py", "profile"]
-        measured = run_loratrain(flags, run, plugins=plugins, warm_steps=warm_steps)
+        figures = self.measure(name, run, [*more, "--batch-size", BATCH, "--profile.steps", 2], ["profile"], warm_steps)
         (trace,) = run.glob("profile/*.json")
         shutil.copy(trace.with_suffix(".txt"), self.figures / f"profile-{run.name}.txt")
         (self.figures / f"profile-{run.name}.json.gz").write_bytes(gzip.compress(trace.read_bytes(), 1))
+        return figures
+
+    def measure(self, name, run, more, plugins, warm_steps):
+        gc.collect()
+        torch.cuda.empty_cache()
+        flags = [*self.flags(name), *more, "--device", self.device]
+        plugins = [helpers.ROOT / "tests/random_weights.py", *plugins]
+        measured = run_loratrain(flags, run, plugins=plugins, warm_steps=warm_steps)
         chosen = helpers.result(run)["chosen"]
         return {
             "tokens_per_s": round(measured.tokens_per_s),
@@ -111,9 +137,7 @@ class Benchmarks:
             "peak_gb": round(measured.peak_bytes / 1e9, 2),
             "planned_gb": round(chosen["estimated_peak_bytes"] / 1e9, 2),
             "start_s": round(measured.start_s, 1),
-            "chosen": {
-                key: chosen[key] for key in ("attention", "triton_kernels", "micro_tokens", "checkpoint_layers")
-            },
+            "chosen": {key: chosen[key] for key in CHOSEN},
         }
 
     def against_peft(self, name, method):

@@ -25,6 +25,7 @@ PLAIN = "--device cpu --precision fp32 --speed.no-fused --speed.attention eager 
 NF4, STILL = "--quant.type nf4", "--optim.lr 0"  # fp16 skips steps while its scale settles, so nothing may move
 FP32, BF16, TRITON = "--precision fp32", "--precision bf16", "--speed.kernels triton --max-steps 2"
 GRAPHS = f"{BF16} --plugins cuda_graphs"
+LONG_ROWS = "--tile-tokens 128 --checkpoint-layers all --offload-activations"
 MAIN = [  # name, flags of both runs, flags of the run on the card, relative tolerance, what it needs
     ("fp32", "", f"{FP32} --speed.kernels torch", 1e-4, ""),
     ("eager attention", "", f"{FP32} --speed.attention eager", 1e-4, ""),
@@ -34,6 +35,8 @@ MAIN = [  # name, flags of both runs, flags of the run on the card, relative tol
     ("nf4", NF4, FP32, 1e-2, "bitsandbytes"),
     ("sliding windows", "--model.name {scratch}/gemma3 --model.adapter None", BF16, 5e-2, ""),
     ("long shared prefix", "--data.system " + "cat," * 100 + " --micro-tokens 900", BF16, 5e-2, ""),
+    ("tiles and offloading", "", f"{FP32} {LONG_ROWS}", 1e-4, ""),
+    ("tiles and offloading, fsdp nf4 bf16", NF4, f"{BF16} {LONG_ROWS} --backend fsdp", 5e-2, "bitsandbytes card"),
     ("graphs", "", GRAPHS, 5e-2, "flash"),
     ("graphs nf4", NF4, f"{GRAPHS} --speed.no-share-prefix", 5e-2, "flash bitsandbytes"),
     ("fsdp nf4 bf16", NF4, f"{BF16} --backend fsdp", 5e-2, "bitsandbytes"),
@@ -117,6 +120,7 @@ class Checks:
             ("grpo", "", functools.partial(self.objective, "grpo", FP32, 1e-2)),  # bf16 would sample other tokens
             ("no waiting for the card inside a pass", "flash triton", self.no_waiting),
             *self.for_each_kind("no waiting", "flash triton", self.no_waiting),
+            ("offloading large inputs", "card", self.offloading),
             ("past 2^31 elements", "card triton", self.huge),
         ]
 
@@ -246,6 +250,12 @@ class Checks:
 
     def no_waiting(self, name="llama"):
         model = self.with_kernels(name, dtype=torch.bfloat16, attention="flash")
+        self.runs_without_waiting(model)
+        model.configure(dtype=torch.bfloat16, fast=True, attention="flash", checkpoint_layers=99)
+        model.configure_long_rows(tile_tokens=64, offloaded_layers=99)
+        self.runs_without_waiting(model)
+
+    def runs_without_waiting(self, model):
         rows = helpers.random_examples([9, 30, 5], prefix=90)
         batch = data.pack(rows, model.shape.can_share_prefix(200)).to(torch.device("cuda", 0))
         model(batch).sum().backward()  # which compiles the kernels
@@ -254,6 +264,17 @@ class Checks:
             model(batch).sum().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+    def offloading(self):
+        """Copies of many pieces, which take long enough that a missing wait would show."""
+        rows = helpers.random_examples([500] * 1000)
+        batch = data.pack(rows).to(torch.device("cuda", 0))
+        found = []
+        for offloaded_layers in (0, 99, 99):  # the last finds used memory on both sides
+            model = self.adapted("llama", checkpoint_layers=99).to(self.device)
+            model.configure_long_rows(tile_tokens=2**16, offloaded_layers=offloaded_layers)
+            found.append(helpers.gradients(model, batch))
+            helpers.assert_close(found[-1], found[0])
 
     def start_up(self, name):
         """Returns the seconds that each check takes, compiling included."""

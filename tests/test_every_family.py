@@ -147,6 +147,10 @@ def test_every_way_of_computing_gives_the_same_gradients(runs, name):
     batch = data.pack(examples, reference.shape.can_share_prefix(100))
     for options in ({"attention": "sdpa"}, {"attention": "tiled", "checkpoint_layers": 99}):
         assert_close(gradients(our_model(base, adapter, **options), batch), expected)
+    in_tiles = our_model(base, adapter, checkpoint_layers=2)
+    in_tiles.configure_long_rows(tile_tokens=48, offloaded_layers=2)
+    assert all(block.tile_tokens for block in in_tiles.blocks)
+    assert_close(gradients(in_tiles, batch), expected)
 
 
 @every_shape
@@ -203,8 +207,8 @@ def test_a_resumed_run_is_the_unbroken_one(runs, name):
 
 QUANTISATIONS = ["none", "nf4"]
 BACKENDS_IN_TURN = [
-    "--backend fsdp --checkpoint-layers 1 --max-steps 1",
-    "--backend deepspeed --deepspeed.config {folder}/zero3.json --checkpoint-layers 1 --max-steps 2",
+    "--backend fsdp --checkpoint-layers 1 --tile-tokens 40 --max-steps 1",
+    "--backend deepspeed --deepspeed.config {folder}/zero3.json --checkpoint-layers 1 --tile-tokens 40 --max-steps 2",
     "--backend ddp --max-steps 3",
 ]
 

@@ -26,6 +26,7 @@ CHOICES = {
     "weights": ["lora", "full"],
     "dropout": [0, 0.1],
     "checkpointed": [0, "all"],
+    "tile": [0, 32],
     "compile": ["off", "on"],
     "stream": [False, True],
     "resume": [False, True],
@@ -80,6 +81,7 @@ class Runs:
         flags += ["--quant.type", case["quant"], "--precision", case["precision"], "--lora.dropout", case["dropout"]]
         flags += ["--lora.r", 4 * (case["weights"] == "lora"), "--checkpoint-layers", case["checkpointed"]]
         flags += ["--compile.mode", case["compile"], "--compile.backend", "aot_eager", f"data.stream={case['stream']}"]
+        flags += ["--tile-tokens", case["tile"]]
         flags += ["--plugins", "transformers"] * (case["family"] == "neox")
         if case["backend"] == "zero3":
             return [*flags, "--backend", "deepspeed", "--deepspeed.config", self.folder / "zero3.json"]
@@ -130,7 +132,7 @@ def test_it_trains(runs, trained, case):
         assert None not in curve(run, "grad_norm")
         assert any(curve(run, "grad_norm"))
     if is_promised(case):
-        plain = case | {"backend": "ddp", "checkpointed": 0, "compile": "off"}
+        plain = case | {"backend": "ddp", "checkpointed": 0, "tile": 0, "compile": "off"}
         alone = helpers.train_here(*runs.flags(plain, f"plain-{name_of(case)}"), "--micro-tokens", 9999)
         for name in ("loss", "grad_norm", "val_loss", "tokens"):
             np.testing.assert_allclose(curve(run, name), curve(alone, name), rtol=1e-4, err_msg=name)

@@ -145,11 +145,13 @@ def fake_steps(tmp_path_factory, models, talker, chats):
     assert built.returncode == 0, built.stdout
 
     sft = ["--data.path", chats, "--model.name", models("llama")]
+    offloaded = "--batch-size 2 --tile-tokens 32 --checkpoint-layers all --offload-activations"
     cases = {
         "qlora": {"flags": [*sft, "--quant.type", "nf4", "--checkpoint-layers", 1]},
         "windows and dropout": {"flags": [*sft, "--model.name", models("gemma3"), "--lora.dropout", 0.1]},
         "long prefix": {"flags": [*sft, "--data.system", " cat" * 300, "--micro-tokens", 600]},
         "torch on a T4": {"flags": [*sft, "--precision", "fp16"], "attention": "sdpa", "kernels": False},
+        "offloaded tiles": {"flags": [*sft, *offloaded.split()]},
         "stray": {"flags": sft, "plant": "planted_buffer"},
         "wait": {"flags": sft, "plant": "planted_item"},
     }
@@ -175,6 +177,7 @@ def test_a_step_on_fake_cuda_tensors_stays_on_the_card_and_waits_twice(fake_step
     for name in fake_steps.keys() - {"stray", "wait"}:
         assert (fake_steps[name]["waits"], fake_steps[name]["strays"]) == (MEANT_WAITS, []), name
     assert fake_steps["qlora"]["passes"] > 1
+    assert fake_steps["offloaded tiles"]["pinned"] > 0
     assert set(fake_steps["qlora"]["kernels"]) == KERNELS
     assert set(fake_steps["qwen3_5_moe"]["kernels"]) == KERNELS | OF_EXPERTS | OF_HYBRIDS
 
