@@ -98,10 +98,13 @@ def is_plainly_causal(queries: int, keys: int, window: int) -> bool:
     return queries == keys and (not window or keys <= window)
 
 
-def unseen(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
-    """-inf at the keys after a query, and at those before its window."""
+def unseen(queries: int, keys: int, window: int, like: Tensor, ahead: int | None = None) -> Tensor:
+    """-inf at the keys after a query, and at those before its window.
+
+    The first query stands so far `ahead` of the first key. By default the queries are the last of the keys.
+    """
     hidden = like.new_full((queries, keys), -torch.inf)
-    context = keys - queries
+    context = keys - queries if ahead is None else ahead
     if not window:
         return hidden.triu_(context + 1)
     return hidden.triu(context + 1) + hidden.tril(context - window)

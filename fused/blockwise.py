@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from loratrain.batch import Documents
-from loratrain.fused.attention import SharesKeys, add_sinks_, merge_, sinks_gradient
+from loratrain.fused.attention import SharesKeys, add_sinks_, merge_, sinks_gradient, unseen
 
 
 @dataclass
@@ -80,7 +80,7 @@ class BlockwiseAttention(SharesKeys):
 
     @abc.abstractmethod
     def new_mask(self, queries: int, keys: int) -> Tensor:
-        """Zeros, as the kernel takes them."""
+        """An empty one, in the dtype and the layout that the kernel takes."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         output: Tensor = _Blockwise.apply(self, q, k, v, sinks)
@@ -105,7 +105,7 @@ class BlockwiseAttention(SharesKeys):
         """The keys that a tile sees: those that leave its window, those that all its queries see, and its own."""
         window = self.window or own.stop + 1
         first = max(document_start, own.start + 1 - window)
-        if len(own) <= self.band_queries and own.stop - first <= self.span_keys:
+        if len(own) <= self.band_queries and window < own.stop - first <= self.span_keys:  # a narrow band
             return [range(first, own.stop)]
         after_edge = max(first, own.stop + 1 - window)  # the edge ends on a key that the last query still sees
         cuts = [first, *range(after_edge, own.start, self.span_keys), own.start, own.stop]
@@ -122,14 +122,9 @@ class BlockwiseAttention(SharesKeys):
         return Span(which, self.mask(len(own), len(keys), own.start - keys.start))
 
     def mask(self, queries: int, keys: int, ahead: int) -> Tensor:
-        """For queries of which the first stands so far `ahead` of the first key."""
         if (queries, keys, ahead) not in self.masks:
             mask = self.new_mask(queries, keys)
-            hidden = torch.full_like(mask, -torch.inf)
-            mask += hidden.triu(ahead + 1)
-            if self.window:
-                mask += hidden.tril(ahead - self.window)
-            self.masks[queries, keys, ahead] = mask
+            self.masks[queries, keys, ahead] = mask.copy_(unseen(queries, keys, self.window, mask, ahead))
         return self.masks[queries, keys, ahead]
 
 

@@ -21,6 +21,7 @@ from loratrain.fused import (
     loss,
     mxfp4,
     quantised,
+    sdpa,
 )
 from loratrain.fused.activations import TritonGlu
 from loratrain.fused.frozen import frozen
@@ -263,10 +264,28 @@ def check_delta_rule(shapes: Shapes) -> None:
     _compare(shapes, fast, functools.partial(rule, delta_rule.Chunks), inputs)
 
 
+class _FlashAsIfLong(flash.FlashAttention):
+    long_pass = 0
+
+
+class _EfficientInSmallBlocks(sdpa.EfficientAttention):
+    tile_queries = 33
+    span_keys = 50
+    band_queries = 8
+
+
 def check_flash(shapes: Shapes) -> None:
-    """Three documents after a prefix that all see, with and without a window."""
-    if not flash.flash_takes(shapes.head_size):  # such a layer uses sdpa
-        return
+    if flash.flash_takes(shapes.head_size):  # any other layer uses sdpa
+        _check_attention(shapes, [(flash.FlashAttention, 0), (flash.FlashAttention, 24), (_FlashAsIfLong, 0)])
+
+
+def check_sdpa_in_blocks(shapes: Shapes) -> None:
+    """Nothing could take its place, so this is for the tests on a card, and no run starts with it."""
+    _check_attention(shapes, [(_EfficientInSmallBlocks, window) for window in (0, 24, 100)])
+
+
+def _check_attention(shapes: Shapes, kinds_and_windows: list[tuple[type[attention.SharesKeys], int]]) -> None:
+    """Three documents after a prefix that all see."""
     prefix = 150
     lengths = [1, 20, TOKENS]
     documents = Documents.after_prefix(prefix, lengths).to(shapes.device)
@@ -278,8 +297,8 @@ def check_flash(shapes: Shapes) -> None:
     def attend(kind: Any, window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> list[Tensor]:
         return [attention.attend_packed(kind(documents, window, q), documents, q, k, v, sinks=sinks)]
 
-    for window in (0, 24):
-        fast = functools.partial(attend, flash.FlashAttention, window)
+    for kind, window in kinds_and_windows:
+        fast = functools.partial(attend, kind, window)
         _compare(shapes, fast, functools.partial(attend, attention.eager_attention, window), inputs)
 
 

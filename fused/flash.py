@@ -13,14 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loratrain.batch import Documents
 from loratrain.fused.attention import SharesKeys, add_sinks_, merge_, sinks_gradient
 
 LARGEST_HEAD = 256
+LONG_PASS = 32768  # tokens. Beyond it, a few heads give a card enough work
 
 
 def flash_takes(head_size: int) -> bool:
     return head_size % 8 == 0 and head_size <= LARGEST_HEAD
+
+
+def head_groups(kv_heads: int) -> int:
+    """In how many calls backward goes through a long pass. With only two, their copies would take what they save."""
+    return max(groups for groups in (1, 3, 4, 5, 6, 7, 8) if kv_heads % groups == 0)
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Call:
     most_keys: int
     causal: bool = True
     window: int = 0
+    is_long: bool = False
 
     def arguments(self) -> tuple[Any, ...]:
         # With a longest of 1, forward takes a shortcut for decoding that lays its log-sums out in another way.
@@ -50,8 +56,24 @@ class Call:
     def backward(
         self, state: list[Tensor], grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor
     ) -> tuple[Tensor, ...]:
-        """The gradients of q, k and v."""
-        arguments = grad, q, k, v, output, log_sums, *self.arguments(), *state
+        """The gradients of q, k and v.
+
+        The operator's workspace is four times the size of q, so a long pass gives it a group of heads at a time.
+        """
+        groups = head_groups(k.shape[1]) if self.is_long else 1
+        if groups == 1:
+            return self._backward(state, grad, q, k, v, output, log_sums)
+        totals = tuple(x.new_empty(x.shape) for x in (q, k, v))
+        by_group = [x.chunk(groups, dim=1) for x in (grad, q, k, v, output, *totals)]
+        for own_log_sums, *own in zip(log_sums.chunk(groups), *by_group, strict=True):
+            grad, q, k, v, output, *places = own
+            torch._foreach_copy_(places, self._backward(state, grad, q, k, v, output, own_log_sums))
+        return totals
+
+    def _backward(
+        self, state: list[Tensor], grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        arguments = grad.contiguous(), q, k, v, output.contiguous(), log_sums, *self.arguments(), *state
         return tuple(torch.ops.aten._flash_attention_backward(*arguments, **self.options()))
 
 
@@ -64,6 +86,8 @@ class Calls(NamedTuple):
 class FlashAttention(SharesKeys):
     """A long prefix that all documents see gets a call of its own. Any other context is copied for one call only."""
 
+    long_pass = LONG_PASS
+
     @functools.cached_property
     def calls(self) -> Calls:
         documents = self.documents
@@ -74,17 +98,15 @@ class FlashAttention(SharesKeys):
             after = torch.stack([bounds[0], bounds[-1] - bounds[1]])
             prefix = Call(after, bounds[:2], sum(documents.lengths[1:]), documents.lengths[0], causal=False)
             documents = documents.apart
-        return Calls(_causal_call(documents, window), documents.key_index, prefix)
+        longest = max(documents.lengths)
+        most_keys = max(documents.key_lengths)
+        is_long = max(sum(documents.lengths), most_keys) > self.long_pass
+        main = Call(documents.bounds, documents.key_bounds, longest, most_keys, window=window, is_long=is_long)
+        return Calls(main, documents.key_index, prefix)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         output: Tensor = _Flash.apply(self.calls, q, k, v, sinks)
         return output
-
-
-def _causal_call(documents: Documents, window: int) -> Call:
-    longest = max(documents.lengths)
-    most_keys = max(documents.key_lengths)
-    return Call(documents.bounds, documents.key_bounds, longest, most_keys, window=window)
 
 
 def _gather(x: Tensor, index: Tensor | None) -> Tensor:

@@ -115,7 +115,7 @@ class EfficientAttention(BlockwiseAttention):
         return _fitted_to_kernel(super().attend, q, k, v, sinks)
 
     def new_mask(self, queries: int, keys: int) -> Tensor:
-        return self.like.new_zeros(queries, keys + -keys % ALIGNMENT)[:, :keys]
+        return self.like.new_empty(queries, keys + -keys % ALIGNMENT)[:, :keys]
 
     def forward(self, span: Span, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         output, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(

@@ -55,7 +55,7 @@ class TiledAttention(BlockwiseAttention):
         return tiles + [_shared_tile(group, self.window) for group in _by_tile(pieces)]
 
     def new_mask(self, queries: int, keys: int) -> Tensor:
-        return torch.zeros(queries, keys)
+        return torch.empty(queries, keys)
 
     def forward(self, span: Span, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         output, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -81,8 +81,10 @@ class TiledAttention(BlockwiseAttention):
 
 
 def _parts_for_threads(keys: int, kv_heads: int) -> int:
-    """The kernel's backward gives a thread whole key heads, so three of them keep two threads busy only for 3/4 of
-    the time, and leave a fourth idle. Each part of the keys counts as heads of its own."""
+    """The kernel's backward gives each thread whole key heads: of three, one thread gets two and the other one.
+
+    Each part of the keys counts as heads of its own.
+    """
     threads = torch.get_num_threads()
     choices = [parts for parts in (1, 2, 4, 8, 16) if keys % parts == 0]
     return min(choices, key=lambda parts: math.ceil(parts * kv_heads / threads) / parts)

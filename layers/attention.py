@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from loratrain import fused
 from loratrain.fused.attention import Attend, attend_packed
-from loratrain.fused.flash import LARGEST_HEAD, flash_takes
+from loratrain.fused.flash import LARGEST_HEAD, LONG_PASS, flash_takes, head_groups
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
@@ -160,6 +160,15 @@ class Attention(Mixer, UsesKernels):
     def flops_per_key(self) -> int:
         return 12 * self.heads * self.head_size
 
+    def memory_under_tiles(self, setup: Setup) -> Memory:
+        memory = super().memory_under_tiles(setup)
+        query = self.heads * self.head_size
+        key = self.kv_heads * self.head_size
+        memory.kept -= query * kept_by_norm(self.q_norm, setup) + key * kept_by_norm(self.k_norm, setup)
+        memory.kept -= self.width * kept_by_norm(self.out_norm, setup)
+        memory.working -= (query + self.width) * setup.value_bytes  # q before RoPE, and the normed input
+        return memory
+
     def kind(self, setup: Setup) -> str:
         """Of attention. Where flash attention can't take this layer's heads, sdpa does, as in Context.attention."""
         return "sdpa" if setup.attention == "flash" and not flash_takes(self.head_size) else setup.attention
@@ -185,6 +194,14 @@ class Attention(Mixer, UsesKernels):
             # For large heads, the kernel sums the gradients of k and v in fp32.
             memory.working_per_key += 2 * query * (FP32_BYTES if self.head_size > LARGEST_HEAD else value)
             memory.shares_keys = False
-        elif self.kind(setup) == "flash" and 0 < self.window < setup.longest_row:
-            memory.shares_keys = False
+        if self.kind(setup) == "eager":  # it keeps the weights, also as rounded, and backward makes their gradients
+            scores = self.heads * setup.longest_row
+            memory.kept += scores * (FP32_BYTES + (value if value < FP32_BYTES else 0))
+            memory.working += 2 * scores * FP32_BYTES
+        elif self.kind(setup) == "flash":
+            memory.shares_keys = not 0 < self.window < setup.longest_row
+            # In groups of heads, with their copies, backward needs less; but a shorter pass is still taken whole.
+            saved = 1 - min(1, max(2 / head_groups(self.kv_heads), LONG_PASS / setup.longest_row))
+            memory.working -= int(saved * query * FP32_BYTES)
+            memory.working_per_key -= int(saved * 2 * query * value)
         return memory

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import io
+import itertools
 import json
 import time
 
@@ -112,6 +113,7 @@ class Checks:
                 for name in REAL_SHAPES
             ),
             *self.curves(MAIN),
+            ("sdpa in blocks", "card", self.sdpa_in_blocks),
             ("generation", "", self.generation),
             ("generation in bf16", "bf16", self.generation_in_bf16),
             ("resume", "", self.resume),
@@ -288,6 +290,11 @@ class Checks:
                     checks.check(kernel, checks.Shapes(device, dtype, **sizes))
                 seconds[kernel] = round(time.perf_counter() - started, 1)
         return seconds
+
+    def sdpa_in_blocks(self):
+        for dtype, size in itertools.product((torch.float32, torch.float16, torch.bfloat16), (64, 100, 512)):
+            sizes = {"heads": 8, "kv_heads": 2, "head_size": size, "sinks": size == 64}
+            checks.check_sdpa_in_blocks(checks.Shapes(torch.device("cuda", 0), dtype, **sizes))
 
     def huge(self):
         x = torch.randn(2**19 + 8, 4096, device="cuda", dtype=torch.float16)
