@@ -39,6 +39,7 @@ COMMANDS = {
     "bench generate": ("loratrain.launch.bench.generate", "measure generation against transformers'"),
     "bench diloco": ("loratrain.launch.bench.diloco", "measure DiLoCo's loss, traffic and speed against DDP's"),
     "bench memory": ("loratrain.launch.bench.memory", "measure peak memory by row length and over many steps"),
+    "bench context": ("loratrain.launch.bench.context", "measure a rank's memory with a row split over ranks"),
 }
 PRINT_USERS_DATA = ("preview", "generate", "predict")  # so nothing in their standard output is hidden as a secret
 START_JOBS = ("launch", "sweep", "pipeline", "diloco")  # which must go on if the terminal blocks or goes away

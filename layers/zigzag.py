@@ -81,8 +81,12 @@ def _chunk_sizes(lengths: np.ndarray, ranks: int) -> np.ndarray:
     even, left_over = np.divmod(lengths[:, None], 2 * ranks)  # both [documents, 1]
     first_rank = np.cumsum(left_over, axis=0) - left_over
     turn = (np.arange(ranks) - first_rank) % ranks  # [documents, ranks]
-    front = even + (turn < left_over)
-    back = even + (turn + ranks < left_over)
+    larger = even + (turn < left_over)
+    smaller = even + (turn + ranks < left_over)
+    # Among the front chunks the last rank's is the costliest. So, in order of length, every other document is mirrored.
+    is_mirrored = lengths.argsort(kind="stable").argsort()[:, None] % 2
+    front = np.where(is_mirrored, smaller, larger)
+    back = np.where(is_mirrored, larger, smaller)
     return np.concatenate([front, back[:, ::-1]], axis=1)
 
 
