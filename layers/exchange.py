@@ -22,7 +22,7 @@ class Exchange:
         self,
         group: dist.ProcessGroup,
         holders: np.ndarray,  # [rows] the rank that has each. A rank has its own in that order
-        wanted: Sequence[np.ndarray],  # for each rank, the rows that it gets, in rising order
+        wanted: Sequence[np.ndarray],  # for each rank, the rows that it gets; one may come twice
         to_device: Callable[[np.ndarray], Tensor],
     ) -> None:
         self.group = group
@@ -37,7 +37,7 @@ class Exchange:
         self.received_counts = np.bincount(senders, minlength=group.size()).tolist()
 
     def __call__(self, own: Tensor) -> Tensor:
-        """This rank's wanted rows. Backward sums each row's gradient over the ranks that got it."""
+        """This rank's wanted rows. Backward sums each row's gradient over all its copies."""
         gathered: Tensor = _Gather.apply(self, own)
         return gathered
 
@@ -54,7 +54,7 @@ class Exchange:
     def reduce(self, grad: Tensor, own_rows: int) -> Tensor:
         returned = self._all_to_all(grad.index_select(0, self.places), self.received_counts, self.sent_counts)
         total = grad.new_zeros(own_rows, *grad.shape[1:], dtype=torch.float32)
-        # A rank at a time: then no row comes twice in a call, and the order of the sum is fixed.
+        # A rank's at a time, so that only so much is widened at once.
         for rows, part in zip(self.sent.split(self.sent_counts), returned.split(self.sent_counts), strict=True):
             total.index_add_(0, rows, part.float())
         return total.to(grad.dtype)

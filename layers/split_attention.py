@@ -31,11 +31,13 @@ def split_attention(
     kernel = kind(documents, window, like)
 
     def on_copies(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        index = documents.key_index
-        assert index is not None
-        return kernel(q, exchange(k).index_select(0, index), exchange(v).index_select(0, index), **options)
+        keys, values = exchange(k), exchange(v)
+        if (index := documents.key_index) is not None:
+            keys, values = keys.index_select(0, index), values.index_select(0, index)
+        return kernel(q, keys, values, **options)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Ranks may differ in the branch that they take. Both have the same collectives, in the same order."""
         output: Tensor
         if isinstance(kernel, SharesKeys):  # it keeps k and v as it got them
             keys, values = exchange(k), exchange(v)

@@ -37,6 +37,7 @@ class Zigzag:
     """
 
     def __init__(self, documents: Documents, ranks: int) -> None:
+        self.shares_context = documents.key_index is not None
         tokens = sum(documents.lengths)
         padding = max(0, ranks - tokens)
         lengths = documents.lengths + [1] * padding
@@ -59,18 +60,21 @@ class Zigzag:
                     self.chunks[rank].append(Chunk(size, keys[:end]))
 
     def needed(self, rank: int, window: int) -> np.ndarray:
-        """The tokens whose keys this rank attends to, in rising order."""
-        is_needed = np.zeros(len(self.holders), bool)
-        for chunk in self.chunks[rank]:
-            is_needed[chunk.reach(window)] = True
-        return np.flatnonzero(is_needed)
+        """The tokens whose keys this rank gathers.
+
+        As a rule those of one chunk after another, which a kernel can read in place. But where documents share a
+        context, each comes once.
+        """
+        by_chunk = np.concatenate([chunk.reach(window) for chunk in self.chunks[rank]])
+        return np.unique(by_chunk) if self.shares_context else by_chunk
 
     def documents(self, rank: int, window: int) -> Documents:
         """This rank's chunks, as documents whose keys are among those that it needs."""
         reaches = [chunk.reach(window) for chunk in self.chunks[rank]]
-        key_index = self.needed(rank, window).searchsorted(np.concatenate(reaches))
-        lengths = [chunk.length for chunk in self.chunks[rank]]
-        return Documents.of(lengths, [len(keys) for keys in reaches], concatenate([key_index]))
+        documents = Documents.of([chunk.length for chunk in self.chunks[rank]], [len(keys) for keys in reaches])
+        if self.shares_context:
+            documents.key_index = concatenate([self.needed(rank, window).searchsorted(np.concatenate(reaches))])
+        return documents
 
 
 def _chunk_sizes(lengths: np.ndarray, ranks: int) -> np.ndarray:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from loratrain import InputError, data
 from loratrain.arguments import parse
+from loratrain.fused import sdpa
 from loratrain.layers import Attention, zigzag
 from loratrain.layers.zigzag import Zigzag
 from loratrain.plugins import _context_parallel
@@ -105,6 +106,14 @@ def test_with_each_attention_and_a_shared_prefix_checkpoints_and_tiles(
 
 
 @pytest.mark.parametrize("checkpointed", [0, 9])
+def test_ranks_may_differ_in_kernel_and_in_tiling(adapted, monkeypatch, checkpointed):
+    """Rank 0 alone has a chunk that sdpa takes in blocks, and more tokens than a tile."""
+    monkeypatch.setattr(sdpa, "WIDEST_MASK", 35)
+    batch = data.pack([example(range(42))])
+    assert_close(split_gradients(adapted("llama", "sdpa", checkpointed, 20), batch, 2), gradients(adapted(), batch))
+
+
+@pytest.mark.parametrize("checkpointed", [0, 9])
 @pytest.mark.parametrize("row", [example([5, 6, 7]), example(range(30), 29)], ids=["no-token", "no-scored-position"])
 def test_a_rank_with_nothing_to_do_takes_part_and_has_every_gradient(adapted, row, checkpointed):
     batch = data.pack([row])
@@ -185,7 +194,7 @@ def test_the_work_is_balanced(ranks, lengths, prefix, window):
 def test_with_a_window_a_rank_gets_only_the_keys_in_reach():
     split = Zigzag(data.pack([example(range(801))]).documents, 4)  # chunks of 100
     assert split.needed(1, window=10).tolist() == [*range(91, 200), *range(591, 700)]
-    assert split.needed(1, window=0).tolist() == list(range(700))
+    assert split.needed(1, window=0).tolist() == [*range(200), *range(700)]
 
 
 def test_a_group_gets_the_same_passes_of_micro_tokens_for_each_rank():
