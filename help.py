@@ -62,6 +62,13 @@ FILES = "Files, folders, globs, URLs or Hub data sets."
 SHOWN: dict[str, dict[str, str]] = {
     "preview": ROWS,
     "prepare": ROWS | {"split.val": "", "split.test": "", "data.val_path": "", "data.cache_dir": ""},
+    "plan": {
+        "model.name": "A Hub id, a folder, or a bare config.json. Only the config is read.",
+        "data.path": "Take the lengths and the steps from these rows. That needs the tokenizer.",
+        "data.max_length": "Without --data.path, the length of every row. Default: 2048.",
+        **dict.fromkeys(["task", "batch_size", "max_steps", "lora.r", "quant.type", "backend", "context_parallel"], ""),
+        "device": "cpu plans for this machine, in place of a card.",
+    },
     "generate": {
         **MODEL,
         **CHAT,

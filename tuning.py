@@ -63,10 +63,16 @@ def narrow_base_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def choose_attention(
-    speed: Speed, device: torch.device, dtype: torch.dtype, head_sizes: list[int], deterministic: bool
+    speed: Speed,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_sizes: list[int],
+    deterministic: bool,
+    card_has_flash: bool | None = None,
 ) -> str:
-    """What --speed.attention comes to, before any check."""
-    card_has_flash = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    """What --speed.attention comes to, before any check. `card_has_flash` is for a card that is not here."""
+    if card_has_flash is None:
+        card_has_flash = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     heads_suit_flash = not head_sizes or any(map(flash_takes, head_sizes))  # the other layers take sdpa
     has_flash = card_has_flash and dtype != torch.float32 and heads_suit_flash
     if speed.attention == "flash" and not heads_suit_flash:

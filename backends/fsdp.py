@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,18 +14,23 @@ from loratrain import InputError, optim, pretrained
 from loratrain.backends import optimizer_trial
 from loratrain.backends.base import Backend, OptimizerBuilder
 from loratrain.backends.ranks import Ranks, ranks_on_this_node
-from loratrain.config import Config
+from loratrain.config import Config, Fsdp
+
+
+def mesh_layout(flags: Fsdp, world_size: int, ranks_on_node: Callable[[], int]) -> tuple[int, ...]:
+    """(shards,), or (replicas, shards)."""
+    if flags.strategy != "hybrid":
+        return (world_size,)
+    shards = flags.shard_size or ranks_on_node()
+    if world_size % shards:
+        raise InputError(f"--fsdp.shard-size {shards} must divide the number of ranks, {world_size}.")
+    return world_size // shards, shards
 
 
 class FSDP(Backend):
     def __init__(self, config: Config, ranks: Ranks, build_optimizer: OptimizerBuilder) -> None:
         super().__init__(config, ranks, build_optimizer)
-        self.layout: tuple[int, ...] = (ranks.world_size,)  # of the device mesh: (shards,) or (replicas, shards)
-        if config.fsdp.strategy == "hybrid":
-            shards = config.fsdp.shard_size or ranks_on_this_node()
-            if ranks.world_size % shards:
-                raise InputError(f"--fsdp.shard-size {shards} must divide the number of ranks, {ranks.world_size}.")
-            self.layout = (ranks.world_size // shards, shards)
+        self.layout = mesh_layout(config.fsdp, ranks.world_size, ranks_on_this_node)
         self.base_shards = self.layout[-1]
 
     def place(self, model: Any) -> None:

@@ -13,6 +13,7 @@ from loratrain.redaction import hidden_on_console
 
 COMMANDS = {
     "train": ("loratrain.train", "fine-tune a model; the same as train.py"),
+    "plan": ("loratrain.launch.plan.command", "will it fit? Memory, the longest row and time, from a config alone"),
     "prepare": ("loratrain.launch.summary", "check and tokenise the data, and sum it up"),
     "preview": ("loratrain.launch.preview", "show which tokens of each row are trained"),
     "eval": ("loratrain.launch.evaluate", "the metrics of a base, an adapter or a run on a file"),

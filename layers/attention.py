@@ -13,6 +13,7 @@ from loratrain import fused
 from loratrain.fused.attention import Attend, attend_packed
 from loratrain.fused.flash import LARGEST_HEAD, LONG_PASS, flash_takes, head_groups
 from loratrain.fused.launching import KernelSizes, UsesKernels
+from loratrain.fused.sdpa import WIDEST_MASK
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred
 from loratrain.layers.norms import NoNorm, Norm, kept_by_norm
@@ -166,7 +167,7 @@ class Attention(Mixer, UsesKernels):
         key = self.kv_heads * self.head_size
         memory.kept -= query * kept_by_norm(self.q_norm, setup) + key * kept_by_norm(self.k_norm, setup)
         memory.kept -= self.width * kept_by_norm(self.out_norm, setup)
-        memory.working -= (query + self.width) * setup.value_bytes  # q before RoPE, and the normed input
+        memory.working -= (query + 2 * self.width) * setup.value_bytes  # those are the projections'
         return memory
 
     def kind(self, setup: Setup) -> str:
@@ -204,4 +205,24 @@ class Attention(Mixer, UsesKernels):
             saved = 1 - min(1, max(2 / head_groups(self.kv_heads), LONG_PASS / setup.longest_row))
             memory.working -= int(saved * query * FP32_BYTES)
             memory.working_per_key -= int(saved * 2 * query * value)
+        if setup.context_parallel > 1:
+            self._add_gathered(memory, setup)
         return memory
+
+    def _add_gathered(self, memory: Memory, setup: Setup) -> None:
+        """Of a split row: the keys in reach of a rank's two chunks, and their gradients. No layer keeps them."""
+        ranks = setup.context_parallel
+        reach = ranks + 0.5  # keys for each of the rank's own tokens
+        if self.window:
+            reach = min(reach, 1 + 2 * ranks * self.window / setup.longest_row)
+        kind = self.kind(setup)
+        if kind == "tiled" or (kind == "sdpa" and setup.longest_row > WIDEST_MASK):  # it reads them in place
+            value = setup.value_bytes
+            per_value = value + FP32_BYTES + (value if value < FP32_BYTES else 0)  # gradients are summed, then rounded
+            memory.working += int(reach * 2 * self.kv_heads * self.head_size * per_value)
+        else:  # each chunk also gets a copy of its document's context
+            per_key = memory.working_per_key + memory.kept_per_key
+            memory.working_per_key = 2 * ranks * per_key
+            memory.working += int(reach * per_key) - memory.working_per_key
+            memory.shares_keys = False
+        memory.kept_per_key = 0

@@ -105,6 +105,9 @@ class GatedConvolution(Mixer):
     def state_bytes(self, value_bytes: int) -> int:
         return self.convolution.taps * self.width * value_bytes
 
+    def mixed_values(self) -> int:
+        return 2 * self.width  # with the gate
+
     def memory(self, setup: Setup) -> Memory:
         row = self.width * setup.value_bytes
         kept = 5 * row + self.kept_by_linears(setup)  # the input, b, c, x and the convolution's output

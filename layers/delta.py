@@ -123,6 +123,9 @@ class GatedDelta(Mixer, UsesKernels):
         windows = self.convolution.taps * self.convolution.channels * value_bytes
         return windows + self.value_width * self.heads.key_size * FP32_BYTES
 
+    def mixed_values(self) -> int:
+        return 2 * self.value_width  # with the gate
+
     def memory(self, setup: Setup) -> Memory:
         heads = self.heads
         value = setup.value_bytes

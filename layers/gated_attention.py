@@ -44,6 +44,9 @@ class GatedAttention(Attention):
         normed: Tensor = self.out_norm(projected)
         return normed
 
+    def mixed_values(self) -> int:
+        return 2 * super().mixed_values()  # with the gate
+
     def memory(self, setup: Setup) -> Memory:
         memory = super().memory(setup)
         gate = self.heads * self.head_size * setup.value_bytes

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from loratrain import fused
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.layers.norms import Norm, kept_by_norm
-from loratrain.layers.sublayer import Memory, Setup, Sublayer
+from loratrain.layers.sublayer import FP32_BYTES, Memory, Setup, Sublayer
 from loratrain.lora import Embedding, Linear
 
 
@@ -32,6 +32,14 @@ class LayerEmbeddings(nn.Module):
         projected = (self.projection(x) * self.width**-0.5).unflatten(1, (-1, self.size))
         blend: Tensor = (looked_up + self.norm(projected)) * 2**-0.5
         return blend.unbind(1)
+
+    def memory(self, setup: Setup) -> Memory:
+        """Beside its result. A norm in torch's operations works in fp32."""
+        in_norm = 2 * setup.value_bytes if "rms_norm" in setup.kernels else 3 * FP32_BYTES
+        kept = 0 if setup.fused else self.values * kept_by_norm(self.norm, setup)
+        return Memory(
+            kept=kept, working=self.values * (2 * setup.value_bytes + in_norm) + self.width * setup.value_bytes
+        )
 
 
 class EmbeddingMLP(Sublayer, UsesKernels):

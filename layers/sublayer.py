@@ -4,7 +4,7 @@ The defaults are the safe answers, so a new layer needs only its `forward`.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class Setup:
     expert_rank: int = 0  # of each expert's adapters
     device: str = "cpu"  # its type
     fast: bool = True  # not --speed.no-fused. If all weights are trained, this holds and `fused` doesn't
+    context_parallel: int = field(default=1, kw_only=True)  # tokens and keys are then a rank's share of a pass's
 
 
 @dataclass
@@ -119,6 +120,17 @@ class Mixer(Sublayer):
 
     def can_tile(self) -> bool:
         return type(self).forward is Mixer.forward and "forward" not in vars(self)
+
+    def mixed_values(self) -> int:
+        """For each token, in what `mix` returns."""
+        return self.linears()[-1].in_features
+
+    def memory_under_tiles(self, setup: Setup) -> Memory:
+        """The part of `memory` that stays as long as the pass: the block's input, and all that `mix` holds."""
+        memory = self.memory(setup)
+        memory.kept -= self.kept_by_linears(setup)
+        memory.working += self.linears()[-1].out_features * setup.value_bytes  # the residual stream's gradient
+        return memory
 
     def bind(self, context: Context, layer: int) -> Callable[..., Tensor]:
         """`attend` for this pass: the function that mixes tokens, within the batch's documents."""

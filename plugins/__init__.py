@@ -229,6 +229,8 @@ class Task(Plugin):
     """The rows' tokens are laid end to end and cut into blocks of --data.max-length, all of them trained."""
     needs_targets: ClassVar[bool] = True
     """Drop an example with no trained token. Where it is kept, the model's output is that at its last token."""
+    reads_labels: ClassVar[bool] = False
+    """Its head is sized from the data, so `loratrain plan` asks for it only if there is some."""
     sequences_per_example: ClassVar[int] = 1
     """For the memory plan: 2 for a pair, where each may be --data.max-length long."""
 

@@ -62,11 +62,15 @@ def assemble(run: Run, hook: Hooks, checkpoint: Path | None = None, training: bo
         revise=functools.partial(_earlier_runs.as_begun, run) if starts_training else None,
         notice=lambda text: run.log(f"notice: {printable(text)}"),
     ).build()
-    if network.shape.overflows_fp16 and config.precision == "auto" and run.dtype == torch.float16:
-        raise InputError("This model's activations overflow in fp16, and the card has no bf16. Use --precision fp32.")
+    refuse_overflow(run, network)
     if starts_training and run.rank == 0:  # each checkpoint carries these, whatever becomes of their file
         network.frozen_tables = {key: values.clone() for key, values in network.frozen_tables.items()}
     return network
+
+
+def refuse_overflow(run: Run, network: Network) -> None:
+    if network.shape.overflows_fp16 and run.config.precision == "auto" and run.dtype == torch.float16:
+        raise InputError("This model's activations overflow in fp16, and the card has no bf16. Use --precision fp32.")
 
 
 def has_only_built_ins(config: Config) -> bool:

@@ -47,22 +47,31 @@ def prepare_data(run: Run, hook: Hooks) -> None:
         for name in hook.implementers("build_metrics"):
             run.log(f"notice: the plugin {name} adds validation metrics, and there are no validation rows.")
 
+    run.total_steps = count_steps(run)
+
+
+def count_steps(run: Run) -> int:
+    config = run.config
     _, jobs = run.part
     batches = data.steps_per_epoch(len(run.dataset.train), config.batch_size * jobs)
     steps = config.epochs * (batches * run.task.steps_per_batch)
-    run.total_steps = config.max_steps or max(1, math.ceil(round(steps, 6)))  # 0.1 * 30 is a little over 3
+    return config.max_steps or max(1, math.ceil(round(steps, 6)))  # 0.1 * 30 is a little over 3
 
 
 def assemble_model(run: Run, hook: Hooks) -> pretrained.Network:
     network = _loading.assemble(run, hook)
-    run.architecture = network.shape
-    _context_parallel.check(run.config, run.world_size, network.shape)
-    run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
-    run.table_weights = network.table_weights()
+    note_sizes(run, network)
     _checkpoints.record_identity(run, hook, network)
     if scoring := score.in_use(run.config):
         scoring.plan_training(run)
     return network
+
+
+def note_sizes(run: Run, network: pretrained.Network) -> None:
+    run.architecture = network.shape
+    _context_parallel.check(run.config, run.world_size, network.shape)
+    run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
+    run.table_weights = network.table_weights()
 
 
 def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: Checkpoint | None) -> None:
@@ -74,16 +83,7 @@ def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: 
         chosen["precision"] = devices.precision_on_resume(resumed.state["result"]["chosen"], chosen, run.log)
         run.dtype = pretrained.DTYPES[chosen["precision"]]
 
-    run.micro_tokens = USUAL_MICRO_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
-    if config.checkpoint_layers == "auto":
-        run.checkpoint_layers = run.architecture.layers if config.offload_activations else 0
-    elif config.checkpoint_layers == "all":
-        run.checkpoint_layers = run.architecture.layers
-    else:
-        run.checkpoint_layers = config.checkpoint_layers
-    run.tile_tokens = 0 if config.tile_tokens == "auto" else config.tile_tokens
-    if config.offload_activations and run.device.type == "cuda":
-        run.offloaded_layers = run.checkpoint_layers
+    take_memory_flags(run)
     _loading.choose_compute(run, network)
     hook("on_plan")  # the memory plugin fits those to the device, where they are auto
 
@@ -94,6 +94,42 @@ def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: 
     chosen["offloaded_layers"] = run.offloaded_layers
     chosen["kernels"] = "triton" if run.kernels else "torch"
     chosen["triton_kernels"] = sorted(run.kernels)
+
+
+def take_memory_flags(run: Run) -> None:
+    """Sets what the user has given, and for auto what takes the least time."""
+    config, shape = run.config, run.architecture
+    run.micro_tokens = USUAL_MICRO_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
+
+    offloads = config.offload_activations
+    if offloads and (reason := _why_nothing_is_offloaded(run)):
+        run.log(f"notice: --offload-activations has no effect: {reason}.")
+        offloads = False
+    if config.checkpoint_layers == "auto":
+        run.checkpoint_layers = shape.layers if offloads else 0
+    elif config.checkpoint_layers == "all":
+        run.checkpoint_layers = shape.layers
+    else:
+        run.checkpoint_layers = config.checkpoint_layers
+    run.offloaded_layers = min(run.checkpoint_layers, shape.layers) if offloads else 0
+
+    run.tile_tokens = 0 if config.tile_tokens == "auto" else config.tile_tokens
+    if run.tile_tokens and not shape.has_our_layers:
+        run.log("notice: --tile-tokens has no effect: only the built-in families are tiled.")
+        run.tile_tokens = 0
+    elif run.tile_tokens and not shape.can_tile():
+        count = sum(not block.can_tile() for block in shape.blocks)
+        run.log(f"notice: --tile-tokens has no effect on {count} layer(s) with a forward of their own.")
+
+
+def _why_nothing_is_offloaded(run: Run) -> str | None:
+    if not run.architecture.has_our_layers:
+        return "only the built-in families offload"
+    if run.config.checkpoint_layers == 0:
+        return "only a checkpointed layer offloads its input, and --checkpoint-layers is 0"
+    if run.device.type != "cuda":
+        return "on a CPU, the activations are in host memory already"
+    return None
 
 
 def sources(run: Run) -> list[Repository]:

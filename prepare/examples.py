@@ -67,6 +67,15 @@ class Dropped(Exception):
     """Leaves a row out. It is counted under the reason given."""
 
 
+def length_limits(data: Data, settings: dict[str, Any]) -> tuple[int, int]:
+    """What --data.max-length comes to, and the model's own length."""
+    limit = int(settings.get("max_position_embeddings") or settings.get("n_positions") or DEFAULT_MAX_LENGTH)
+    max_length = data.max_length or min(DEFAULT_MAX_LENGTH, limit)
+    if max_length > limit and not has_rope(settings):
+        raise InputError(f"--data.max-length {max_length} is past the model's {limit} positions. Lower it.")
+    return max_length, limit
+
+
 class Encoder:
     """What a task turns a row into an `Example` with."""
 
@@ -82,12 +91,7 @@ class Encoder:
         }
         self.row_notes = RowNotes(tokenizer, self.templates.values())
         self.template = self.templates.get("default")
-        settings = tokenizer.model_config
-        limit = settings.get("max_position_embeddings") or settings.get("n_positions") or DEFAULT_MAX_LENGTH
-        self.max_length: int = data.max_length or min(DEFAULT_MAX_LENGTH, limit)
-        self.positions = int(limit)  # the model's own length
-        if self.max_length > limit and not has_rope(settings):
-            raise InputError(f"--data.max-length {self.max_length} is past the model's {limit} positions. Lower it.")
+        self.max_length, self.positions = length_limits(data, tokenizer.model_config)
 
     def read(self, row: Row, layout: str = "auto", columns: Columns | None = None) -> Content:
         """What the row holds, besides the `columns` that are used already. --data.format overrules `layout`."""

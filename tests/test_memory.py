@@ -14,6 +14,7 @@ from loratrain.arguments import parse
 from loratrain.launch.bench import trace
 from loratrain.plugins import compile, memory
 from loratrain.plugins.memory import _footprint
+from loratrain.plugins.memory._weights import Weights
 
 from helpers import chat, curve, result, shape_file, their_model, train_here, write_rows
 
@@ -44,8 +45,9 @@ def test_less_memory_first_shortens_passes_then_checkpoints_then_refuses_before_
     ]
     assert [one["loss"] for one in plans] == pytest.approx([plans[0]["loss"]] * 4, rel=1e-5)
     monkeypatch.delattr(pretrained, "materialise")
-    with pytest.raises(InputError, match=r"needs about .* --quant\.type nf4.*--backend fsdp.*--data\.max-length"):
+    with pytest.raises(InputError, match=r"needs about .* --quant\.type nf4.*--backend fsdp") as refusal:
         plan("--memory.limit-gb", 0.1)
+    assert "--data.max-length" not in str(refusal.value)  # no length would do
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_the_plan_counts_a_head_that_the_config_calls_tied(plan, llama):
 def test_the_plan_counts_all_of_the_text_model_outside_its_blocks(plan, models, monkeypatch, plugins):
     """Half of a small Gemma 4 is a second table. Its towers are not loaded."""
     counted = []
-    monkeypatch.setattr(_footprint, "weight_bytes", lambda run, *_: counted.append(run.table_weights) or 0)
+    monkeypatch.setattr(_footprint, "weight_bytes", lambda run, *_: counted.append(run.table_weights) or Weights(0, 0))
     plan("--model.name", models("gemma4-e2b"), *plugins)
     text_model = their_model(models("gemma4-e2b")).model.language_model
     assert counted == [text_model.num_parameters() - sum(weight.numel() for weight in text_model.layers.parameters())]

@@ -14,20 +14,28 @@ import torch.distributed as dist
 import tyro
 
 from loratrain import InputError, data, families, lora, optim, pretrained, tuning, user_path
+from loratrain.arguments import parse
 from loratrain.config import EXAMPLE_DATA, Config, Lora, Quant
+from loratrain.config_keys import flag
 from loratrain.fused import mxfp4
 from loratrain.fused.projection import adapters_cast_once
 from loratrain.fused.quantised import quantise
 from loratrain.launch.bench.tracer import ATTENTION, BASE, Cost, Tracer
+from loratrain.launch.plan import answer, weightless
+from loratrain.launch.plan.settings import PlanConfig
 from loratrain.model import Architecture, Decoder
 from loratrain.plugins import Run
 from loratrain.plugins.memory._footprint import Footprint
+from loratrain.plugins.memory._plan import Plan
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.examples import Example
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.model_config import Settings, stored_format
 
 META = torch.device("meta")
+DEFAULT_SHAPE = str(EXAMPLE_DATA.with_name("llama-3.1-8b-shape.json"))
+CHOSEN_FOR_LONGEST_ROW = ("rows", "tokens", "prefix", "checkpoint_layers", "tile_tokens", "offloaded_layers")
+MOST_TILES = 1024  # in a pass: each takes about a tenth of a second a layer to trace
 MOST_TOKENS = 2**24  # the batch's token numbers are real
 
 
@@ -70,11 +78,13 @@ class Trace:
     """All but attention works on this many tokens at a time; 0 for all at once."""
     offloaded_layers: int | Literal["all"] = 0
     """How many of the checkpointed layers keep their input in host memory."""
+    longest_row_gb: float | None = None
+    """Trace the longest row that `loratrain plan` finds for a card of so many GB (10^9 bytes), with its settings."""
 
 
 def read_config(model: str | None) -> tuple[Settings, str]:
     """Its content, and a name for messages."""
-    name = model or str(EXAMPLE_DATA.with_name("llama-3.1-8b-shape.json"))
+    name = model or DEFAULT_SHAPE
     file = user_path(name)
     if not file.is_file():
         file = Repository(name, "--model").require("config.json")
@@ -173,9 +183,35 @@ def trace(bench: Trace) -> dict[str, Any]:
     first, later = map(totals, passes)
     tokens = len(batch.tokens)
     keys = sum(batch.documents.key_lengths)
-    planned = Footprint(run, bench.prefix + bench.tokens, settings).pass_peak(tokens, keys, checkpointed)
+    plan = Plan(tokens, checkpointed, bench.tile_tokens, offloaded)
+    footprint = Footprint(run, bench.prefix + bench.tokens, settings)
+    planned = footprint.pass_peak(tokens, keys, plan)
     figures = {"tokens": tokens, "first_pass": first, "peak_bytes": tracer.peak, "planned_bytes": round(planned)}
-    return later | figures
+    return later | figures | {"host_bytes": round(footprint.on_host(tokens, plan))}
+
+
+def trace_longest_row(bench: Trace) -> dict[str, Any]:
+    assert bench.longest_row_gb
+    read_config(bench.model)  # which refuses in this command's words
+    flags = {
+        "model.name": bench.model or DEFAULT_SHAPE,
+        "card_gb": bench.longest_row_gb,
+        "lora.r": bench.rank,
+        "lora.dropout": bench.dropout,
+        "lora.expert_r": bench.expert_r,
+        "quant.type": bench.quant,
+        "precision": bench.precision,
+        "speed.kernels": bench.kernels,
+    }
+    config = parse([f"{key}={value}" for key, value in flags.items()], base=PlanConfig)
+    run = weightless.set_up(config)
+    with run.cleanup:
+        row = answer.answer(run, config)["longest_row"]
+    if row is None:
+        raise InputError(f"No row fits in {bench.longest_row_gb:g} GB. Raise --longest-row-gb, or add --quant nf4.")
+    settings = {key: row["chosen"][key] for key in ("checkpoint_layers", "tile_tokens", "offloaded_layers")}
+    figures = trace(dataclasses.replace(bench, rows=1, tokens=row["tokens"], **settings))
+    return figures | {"card_bytes": round(bench.longest_row_gb * 1e9), "chosen": settings}
 
 
 def totals(costs: dict[str, Cost]) -> dict[str, Any]:
@@ -198,7 +234,29 @@ def table(figures: dict[str, Any]) -> str:
     planned = figures["planned_bytes"]
     lines += ["", f"Outside base products and attention: {figures['outside_ms']:.1f} ms."]
     lines.append(f"Peak memory: {peak / 1e9:.2f} GB. Planned: {planned / 1e9:.2f} GB ({planned / peak - 1:+.1%}).")
+    if figures["host_bytes"]:
+        lines.append(f"Offloaded to the host: {figures['host_bytes'] / 1e9:.1f} GB.")
+    if "card_bytes" in figures:
+        settings = " ".join(f"{flag(key)} {value}" for key, value in figures["chosen"].items())
+        lines.append(f"That is the longest row that the plan takes for {figures['card_bytes'] / 1e9:g} GB: {settings}.")
     return "\n".join(lines)
+
+
+def _check_long_rows(bench: Trace) -> None:
+    if min(bench.tile_tokens, 0 if bench.offloaded_layers == "all" else bench.offloaded_layers) < 0:
+        raise InputError("--tile-tokens and --offloaded-layers must be at least 0.")
+    if bench.tile_tokens and bench.rows * (bench.prefix + bench.tokens) > MOST_TILES * bench.tile_tokens:
+        raise InputError(f"A traced pass takes at most {MOST_TILES:,} tiles. Raise --tile-tokens.")
+    if bench.longest_row_gb is not None:
+        if not 1 <= bench.longest_row_gb < 1e4:
+            raise InputError("--longest-row-gb must be at least 1 and below 10000.")
+        if given := [key for key in CHOSEN_FOR_LONGEST_ROW if getattr(bench, key) != getattr(Trace, key)]:
+            raise InputError(f"--longest-row-gb chooses {flag(given[0])} itself. Leave one of them out.")
+    least_offloaded = 1 if bench.offloaded_layers == "all" else bench.offloaded_layers
+    if bench.checkpoint_layers != "all" and bench.checkpoint_layers < least_offloaded:
+        raise InputError(
+            "Only checkpointed layers are offloaded. Raise --checkpoint-layers, or lower --offloaded-layers."
+        )
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -211,5 +269,6 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError("--terabytes-per-s and --teraflops must be above 0, and --dropout at least 0 and below 1.")
     if bench.rows * (bench.prefix + bench.tokens) > MOST_TOKENS:
         raise InputError(f"A traced pass takes at most {MOST_TOKENS:,} tokens. Lower --rows or --tokens.")
-    figures = trace(bench)
+    _check_long_rows(bench)
+    figures = trace_longest_row(bench) if bench.longest_row_gb else trace(bench)
     print(json.dumps(figures) if bench.json else table(figures))

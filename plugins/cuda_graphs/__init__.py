@@ -48,6 +48,7 @@ def unmet_need(run: Run, model: Any) -> str | None:
         "--lora.dropout 0": not config.lora.dropout,
         "--no-deterministic": not config.deterministic,
         "--checkpoint-layers 0": not run.checkpoint_layers,
+        "--tile-tokens 0": not run.tile_tokens,
         "--compile.mode off": not run.result["chosen"].get("compile"),
     }
     return next((need for need, is_met in needs.items() if not is_met), None)

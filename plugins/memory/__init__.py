@@ -1,15 +1,28 @@
-"""Chooses --micro-tokens and --checkpoint-layers from the model's shape and the free memory."""
+"""Chooses the pass size, checkpointing, tiles and offloading from the model's shape and the free memory."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from loratrain import InputError, limits
 from loratrain.plugins import Plugin, Run
-from loratrain.plugins.memory._host import free_host_bytes, keep_freed_memory, release_freed_memory, resident_bytes
+from loratrain.plugins.memory._choosing import candidates as candidates
+from loratrain.plugins.memory._choosing import choose, full_speed_tokens, is_allowed, longest_row
+from loratrain.plugins.memory._host import (
+    LARGEST_ON_HEAP,
+    LONG_PASS,
+    free_host_bytes,
+    keep_freed_memory,
+    map_tensors_from,
+    release_freed_memory,
+    resident_bytes,
+)
+from loratrain.plugins.memory._plan import GB, Limits, Plan
+from loratrain.plugins.memory._refusal import all_remedies, shortfall
+from loratrain.plugins.memory._refusal import remedies as remedies
 
-GB = 1e9
 HEADROOM = 0.9  # of the free memory: the estimate may be off, and allocators fragment
 
 
@@ -19,6 +32,8 @@ class Memory(Plugin):
 
     limit_gb: float | None = limits(None, 1e-3)
     """What each rank may use, in GB. Default: its share of what is free, on the card if there is one."""
+    host_limit_gb: float | None = limits(None, 0, kw_only=True)
+    """What a node's ranks together may offload from their cards to the host, in GB. Default: by what is free."""
 
     all_ranks = True
 
@@ -26,29 +41,51 @@ class Memory(Plugin):
         from loratrain.plugins.memory._footprint import Estimate
 
         in_use, free = tightest_rank(run)
-        limit = self.limit_gb * GB if self.limit_gb else in_use + HEADROOM * free
+        room = self.limits_for(run, in_use, free, *tightest_host(run))
         need = Estimate(run, in_use)
-        plans = candidates(run, need.prefix)
         # Other passes would mean other dropout masks, so a resume keeps its plan while that fits.
         layout = f"{run.world_size} x {run.device.type}, {run.dtype}, base in {run.base_shards}"
+        if run.config.context_parallel > 1:
+            layout += f", rows over {run.config.context_parallel}"
         earlier = run.state.get("memory", {})
-        if earlier.get("layout") == layout and is_allowed(run, *earlier["plan"]):
-            plans.insert(0, tuple(earlier["plan"]))
-
-        plan = next((plan for plan in plans if need.peak(*plan) <= limit), None)
+        plan = Plan(*earlier["plan"]) if earlier.get("layout") == layout else None
+        if not (plan and is_allowed(run, plan) and need.fits(plan, room)):
+            plan = choose(need, room)
         if plan is None:
-            raise InputError(
-                f"The run needs about {need.peak(*plans[-1]) / GB:.2f} GB on each rank, of which the model takes "
-                f"{need.weights / GB:.2f}, and has {limit / GB:.2f} GB. What would help: {', '.join(remedies(run))}. "
-                "To try anyway, add --without memory."
-            )
-        run.micro_tokens, run.checkpoint_layers = plan
-        run.state["memory"] = {"layout": layout, "plan": plan}
+            helps = "; ".join(all_remedies(need, room, longest_row(need, room)))
+            raise InputError(f"{shortfall(need, room)} What would help: {helps}. To try anyway, add --without memory.")
+
+        run.micro_tokens, run.checkpoint_layers, run.tile_tokens, run.offloaded_layers = plan
+        # A plan with no tiles and no offloading stays two numbers, which an earlier release can read.
+        run.state["memory"] = {"layout": layout, "plan": plan if any(plan[2:]) else plan[:2]}
         run.result["chosen"]["estimated_peak_bytes"] = round(need.peak(*plan))
-        run.log(
-            f"Plan: up to {run.micro_tokens:,} tokens a pass, {run.checkpoint_layers} of {run.architecture.layers} "
-            f"layers checkpointed, about {need.peak(*plan) / GB:.2f} GB of {limit / GB:.2f} on each rank."
-        )
+        amounts = f"about {need.peak(*plan) / GB:.2f} GB of {room.device / GB:.2f} on each rank"
+        if on_host := need.host_peak(plan):
+            run.result["chosen"]["estimated_host_bytes"] = round(on_host)
+            amounts += f", and {on_host / GB:.2f} GB of {room.host / GB:.2f} on the host"
+        run.log(f"Plan: {plan.describe(run.architecture.layers)}, {amounts}.")
+
+    def limits_for(self, run: Run, in_use: float, free: float, free_on_host: float, ranks_on_node: int) -> Limits:
+        """The bytes are each rank's own."""
+        device = self.limit_gb * GB if self.limit_gb else in_use + HEADROOM * free
+        if self.host_limit_gb is None:
+            return Limits(device, HEADROOM * free_on_host)
+        if run.device.type != "cuda":
+            run.log("notice: --memory.host-limit-gb has no effect: a CPU offloads nothing. Use --memory.limit-gb.")
+        return Limits(device, self.host_limit_gb * GB / ranks_on_node)
+
+    def on_model(self, run: Run, model: Any) -> None:
+        """On a CPU, the tensors that span a long pass stay off the heap, so that the peak is the plan's."""
+        if run.device.type != "cpu" or not run.owns_process:
+            return
+        long_pass = max(LONG_PASS, full_speed_tokens(run))
+        token_bytes = run.architecture.width * run.dtype.itemsize
+
+        def before_pass(model: Any, inputs: tuple[Any, ...]) -> None:
+            tokens = len(inputs[0].tokens) // run.config.context_parallel if inputs else 0
+            map_tensors_from(tokens * token_bytes if tokens > long_pass else LARGEST_ON_HEAP)
+
+        model.register_forward_pre_hook(before_pass)
 
     def on_stop(self, run: Run, status: str) -> None:
         # The last save and the export allocate in other threads, which can't reuse what training has freed.
@@ -73,59 +110,11 @@ def tightest_rank(run: Run) -> tuple[int, int]:
     return most_in_use, -minus_least_free
 
 
-def is_allowed(run: Run, micro_tokens: int, checkpoint_layers: int) -> bool:
-    """Whether a plan keeps what the user has set."""
-    keeps_size = run.config.micro_tokens in ("auto", micro_tokens)
-    return keeps_size and (run.config.checkpoint_layers == "auto" or checkpoint_layers == run.checkpoint_layers)
+def tightest_host(run: Run) -> tuple[float, int]:
+    """Beside cards: the smallest share that any rank has of its host's free bytes, and the most ranks on a host."""
+    from loratrain.backends.ranks import max_over_ranks, ranks_on_this_node
 
-
-def candidates(run: Run, prefix: int) -> list[tuple[int, int]]:
-    """Pairs of pass size and checkpointed layers, fastest first. What the user has set stays."""
-    sizes = [run.micro_tokens]
-    if run.config.micro_tokens == "auto":
-        size = max(full_speed_tokens(run), 4 * prefix)  # every pass computes a shared prefix again
-        smallest = 1024 if run.device.type == "cuda" else 256
-        sizes = []
-        while size >= smallest:
-            sizes.append(size)
-            size //= 2
-    counts = [run.checkpoint_layers]
-    if run.config.checkpoint_layers == "auto":
-        counts = list(range(run.architecture.layers + 1))
-    # A shorter pass costs less than recomputing does.
-    return [(size, counts[0]) for size in sizes] + [(sizes[-1], count) for count in counts[1:]]
-
-
-def full_speed_tokens(run: Run) -> int:
-    """The size of pass from which a longer one is no faster."""
-    width = run.architecture.width
-    if run.device.type == "cuda":  # narrow models need more tokens to keep a card busy between launches
-        return min(16384, max(4096, 2**24 // width // 1024 * 1024))
-    if run.base_shards > 1:  # a sharded base is gathered in every pass
-        return 2048
-    if width < 512:
-        return 1024
-    # The slower the products, the fewer tokens it takes to hide what a pass costs besides.
-    return (512 if run.dtype.itemsize == 4 else 768) * growth_for_experts(run)
-
-
-def growth_for_experts(run: Run) -> int:
-    """An expert gets only its share of a pass, which has to be longer to pay for reading that expert's weights."""
-    sparsity = sum(run.architecture.weights_by_block) / max(1, run.architecture.active_weights)
-    most = 4 if run.config.quant.type == "none" else 2  # or activations would take back what quantising saved
-    return max(1, min(most, math.ceil(sparsity)))
-
-
-def remedies(run: Run) -> list[str]:
-    config = run.config
-    options = {
-        "--quant.type nf4": config.quant.type == "none" and config.lora.r > 0,
-        "--optim.type adamw8bit": not config.lora.r and config.optim.type == "adamw",
-        "--precision bf16": run.dtype.itemsize == 4,
-        "--backend fsdp on more devices": True,
-        "--backend fsdp --fsdp.cpu-offload": run.device.type == "cuda" and not config.fsdp.cpu_offload,
-        "--micro-tokens auto": config.micro_tokens != "auto",
-        "--checkpoint-layers auto": config.checkpoint_layers != "auto",
-        f"a --data.max-length below {run.dataset.train.lengths().max()}": True,
-    }
-    return [option for option, applies in (options | run.reserved).items() if applies]
+    if run.device.type != "cuda":
+        return math.inf, 1
+    minus_least_free, most_ranks = max_over_ranks([-(free_host_bytes() // ranks_on_this_node()), ranks_on_this_node()])
+    return -minus_least_free, most_ranks

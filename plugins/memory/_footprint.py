@@ -1,15 +1,93 @@
-"""How much memory a run takes on one rank. The layers say what they keep; this adds it up."""
+"""How much memory a run takes on one rank. The layers say what they keep; this follows a pass through them."""
 
+from __future__ import annotations
+
+import functools
 import math
+from dataclasses import dataclass
 
-from loratrain import data, fused, lora
-from loratrain.layers import Memory, Setup
+from loratrain import fused, lora
+from loratrain.fused.loss import TILE_POSITIONS
+from loratrain.layers import Memory, Setup, offloading
 from loratrain.layers.sublayer import FP32_BYTES
+from loratrain.model import Block
 from loratrain.plugins import Run
+from loratrain.plugins.memory._host import HOLES, LONG_PASS
+from loratrain.plugins.memory._lengths import Lengths
+from loratrain.plugins.memory._plan import GB, Limits, Plan
 from loratrain.plugins.memory._weights import weight_bytes
 from loratrain.prepare.model_config import Settings, experts_quant
 
-GB = 1e9
+
+@dataclass(frozen=True)
+class Moment:
+    """A pass's bytes at some time."""
+
+    kept: float  # for backward
+    working: float
+
+    @property
+    def total(self) -> float:
+        return self.kept + self.working
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One rank's part of a pass."""
+
+    tokens: float
+    keys: float  # a shared context counts once for each document that sees it
+
+    @property
+    def is_mostly_context(self) -> bool:
+        """As in Documents.mostly_context: then no layer keeps its copies."""
+        return self.keys > 2 * self.tokens
+
+    def kept(self, layer: Memory) -> float:
+        return self.tokens * layer.kept + (0 if self.is_mostly_context else self.keys * layer.kept_per_key)
+
+    def working(self, layer: Memory) -> float:
+        copies_few = self.is_mostly_context and layer.shares_keys
+        copied_keys = 2 * self.tokens if copies_few else self.keys  # a pair's prompt is still copied
+        return layer.working_for(self.tokens) + copied_keys * layer.working_per_key
+
+
+class BlockFootprint:
+    """What a block keeps if it is not checkpointed, and the most that it holds during its own backward."""
+
+    def __init__(self, block: Block, setup: Setup, width: int, can_tile: bool, is_last: bool) -> None:
+        self.layers = [layer.memory(setup) for layer in block.sublayers()]
+        self.untiled_part = block.attention.memory_under_tiles(setup) if can_tile else None
+        self.stream = width * setup.value_bytes  # for each token, as are the next two
+        self.mixed = block.attention.mixed_values() * setup.value_bytes if can_tile else 0
+        self.is_last = is_last  # it copies the scored positions, after attention
+
+    def of(self, whole: Pass, tile_tokens: int) -> tuple[float, Moment]:
+        if self.untiled_part and 0 < tile_tokens < whole.tokens:
+            return self._in_tiles(whole, tile_tokens, self.untiled_part)
+        kept = whole.tokens * self.mixed if self.is_last else 0.0
+        moments = []
+        for layer in self.layers:  # by a layer's backward, the later ones have freed what they kept
+            kept += whole.kept(layer)
+            moments.append(Moment(kept, whole.working(layer)))
+        return kept, _highest(moments)
+
+    def _in_tiles(self, whole: Pass, tile_tokens: int, untiled_part: Memory) -> tuple[float, Moment]:
+        kept = whole.kept(untiled_part)
+        in_mixing = Moment(kept, whole.working(untiled_part))
+
+        tile = Pass(tile_tokens, keys=0)
+        in_tile = sum(map(tile.kept, self.layers)) - tile.kept(untiled_part) + max(map(tile.working, self.layers))
+        inputs = whole.tokens * (self.stream + self.mixed)  # of the tiles after attention
+        if self.is_last:
+            kept += inputs
+        # The output's gradient, and the inputs', which are found a tile at a time and then joined.
+        gradients = whole.tokens * self.stream + inputs
+        return kept, _highest([in_mixing, Moment(kept, max(gradients + in_tile, 2 * inputs))])
+
+
+def _highest(moments: list[Moment]) -> Moment:
+    return max(moments, key=lambda moment: moment.total)
 
 
 class Footprint:
@@ -31,33 +109,58 @@ class Footprint:
             expert_rank=_expert_rank(run),
             device=run.device.type,
             fast=config.speed.fused,
+            context_parallel=config.context_parallel,
         )
-        self.blocks = [[part.memory(setup) for part in block.sublayers()] for block in shape.blocks]
+        self.by_block = [
+            BlockFootprint(block, setup, shape.width, can_tile(run, block), is_last=block is shape.blocks[-1])
+            for block in shape.blocks
+        ]
+        self.blocks = [block.layers for block in self.by_block]
         self.kept_if_checkpointed = shape.width * setup.value_bytes  # a block's input, for each token
         self.kept_in_links = shape.linked_values() * setup.value_bytes
+        self.before_blocks = shape.layer_embeddings.memory(setup) if shape.layer_embeddings else Memory(kept=0)
         self.loss = _loss_memory(run, is_fused)
-        self.weights = weight_bytes(run, self.trains_all, experts_quant(settings, config.quant.type))
+        self.stored = weight_bytes(run, self.trains_all, experts_quant(settings, config.quant.type))
+        self.weights = self.stored.base + self.stored.trained
         self.fixed = sum(run.reserved.values())
+        self._through_blocks = functools.cache(self._each_block)  # a search asks for the same pass under many plans
 
-    def pass_peak(self, tokens: float, keys: float, checkpointed: int) -> float:
-        """`keys` counts a shared context once for each document that sees it."""
-        is_mostly_context = keys > 2 * tokens  # as in Documents.mostly_context: then no layer keeps its copies
+    def _each_block(self, whole: Pass, tile_tokens: int) -> list[tuple[float, Moment]]:
+        return [block.of(whole, tile_tokens) for block in self.by_block]
 
-        def kept(layer: Memory) -> float:
-            return tokens * layer.kept + (0 if is_mostly_context else keys * layer.kept_per_key)
+    def pass_peak(self, tokens: float, keys: float, plan: Plan) -> float:
+        return self.weights + self.fixed + self.in_training(Pass(tokens, keys), plan).total
 
-        def working(layer: Memory) -> float:
-            copied_keys = 2 * tokens if is_mostly_context and layer.shares_keys else keys  # a pair's prompt still is
-            return layer.working_for(tokens) + copied_keys * layer.working_per_key
+    def in_training(self, whole: Pass, plan: Plan) -> Moment:
+        """At its peak. A block's backward comes on top of what the blocks before it have left on the device."""
+        block_input = whole.tokens * self.kept_if_checkpointed
+        held = whole.kept(self.before_blocks)
+        moments = [Moment(held, whole.working(self.before_blocks))]
+        held += whole.tokens * self.kept_in_links
+        for layer, (kept, own) in enumerate(self._through_blocks(whole, plan.tile_tokens)):
+            prefetched = block_input if 0 < layer < plan.offloaded_layers else 0
+            moments.append(Moment(held + prefetched + own.kept, own.working))
+            if layer >= plan.checkpoint_layers:
+                held += kept
+            elif layer >= plan.offloaded_layers - 1:  # an input leaves only when the next is offloaded
+                held += block_input
+        moments += [Moment(held + whole.kept(loss), whole.working(loss)) for loss in self.loss]
+        return _highest(moments)
 
-        by_block = [sum(map(kept, block)) for block in self.blocks]
-        one_recomputed = max(by_block, default=0)
-        activations = max(sum(by_block[checkpointed:]), one_recomputed)
-        activations += tokens * self.kept_if_checkpointed * min(checkpointed, len(self.blocks))
-        activations += tokens * self.kept_in_links
-        # Each layer's working memory is taken at another time.
-        layers = [self.loss, *(layer for block in self.blocks for layer in block)]
-        return self.weights + self.fixed + activations + max(map(working, layers))
+    def in_evaluation(self, whole: Pass, tile_tokens: int) -> Moment:
+        """Nothing is kept, and a block's forward takes no more than its backward would."""
+        working = [own.total for _, own in self._through_blocks(whole, tile_tokens)]
+        working += [whole.kept(layer) + whole.working(layer) for layer in (self.before_blocks, *self.loss)]
+        return Moment(0, whole.tokens * self.kept_in_links + max(working))
+
+    def on_host(self, tokens: float, plan: Plan) -> float:
+        """The pinned bytes of a rank on a card."""
+        block_input = offloading.host_bytes(math.ceil(tokens) * self.kept_if_checkpointed)
+        return self.stored.on_host + plan.offloaded_layers * block_input
+
+
+def can_tile(run: Run, block: Block) -> bool:
+    return run.architecture.has_our_layers and block.can_tile()
 
 
 def _expert_rank(run: Run) -> int:
@@ -68,47 +171,83 @@ def _expert_rank(run: Run) -> int:
     return max((stack.default_rank(flags.r) for stack in stacks), default=0)
 
 
-def _loss_memory(run: Run, is_fused: bool) -> Memory:
+def _loss_memory(run: Run, is_fused: bool) -> list[Memory]:
+    """At each of the times when it may be at its largest."""
     shape = run.architecture
     value_bytes = run.dtype.itemsize
-    working = (2 + 3 * FP32_BYTES) * shape.width  # the hidden state, and three rows in fp32
-    if not is_fused:
-        working += 3 * FP32_BYTES * shape.vocabulary  # the logits, their log-softmax and its gradient
+    row = shape.width * value_bytes
+    wide_row = shape.width * FP32_BYTES
+    kept = 2 * row + wide_row  # the last norm's input and output, and the gradient that forward finds
     logit_bytes = value_bytes if "loss" in run.kernels else 2 * value_bytes + FP32_BYTES
     if shape.logit_cap and "loss" not in run.kernels:
         logit_bytes += FP32_BYTES  # the cap's slope
-    return Memory(kept=0, working=working, working_fixed=fused.LOGITS_AT_A_TIME[run.device.type] * logit_bytes)
+    logits = fused.LOGITS_AT_A_TIME[run.device.type] * logit_bytes
+    if not is_fused:  # the logits, their log-softmax and its gradient
+        return [Memory(kept=kept, working=2 * wide_row + 3 * FP32_BYTES * shape.vocabulary, working_fixed=logits)]
+    tile = TILE_POSITIONS[run.device.type]
+    return [
+        Memory(kept=kept, working=row, working_fixed=logits),
+        Memory(kept=kept, working_fixed=tile * (row + 2 * wide_row), tokens_at_a_time=tile),  # the targets' own logits
+    ]
 
 
 class Estimate(Footprint):
     """One rank's peak in bytes on the run's own data: resident memory on a CPU, allocated memory on a card."""
 
-    def __init__(self, run: Run, in_use: int) -> None:
+    def __init__(self, run: Run, in_use: int, lengths: Lengths | None = None) -> None:
         config = run.config
         shape = run.architecture
-        rows = run.dataset.train
-        copies, added_tokens = run.task.growth
-        lengths = rows.lengths() + added_tokens
-        self.longest = run.dataset.encoder.max_length if run.dataset.stream else int(lengths.max())
+        self.run = run
+        self.in_use = in_use
+        self.lengths = lengths or Lengths.of(run)
+        self.longest = self.lengths.longest
+        self.prefix = self.lengths.prefix
+        self.step_tokens = self.lengths.step_tokens
         super().__init__(run, self.longest, run.origin.settings)
+        self.held_out: Footprint = self
+        if self.lengths.longest_held_out > self.longest:
+            self.held_out = Footprint(run, self.lengths.longest_held_out, run.origin.settings)
         self.runtime = in_use + (0.3 if run.device.type == "cuda" else 0.2) * GB  # what is yet to be imported
+
+        self.fixed = sum((run.reserved | run.task.reserved_bytes(run, self.longest)).values())
         trains_head = config.lora.full_modules or run.origin.tokenizer.trained_ids or run.origin.adapter_changes_tables
         if self.trains_all or trains_head:  # the head's gradient, and the logits of 256 tokens at a time
             self.fixed += shape.vocabulary * (12 * 256 + 8 * shape.width)
 
-        sample = [rows[number] for number in range(0, len(rows), max(1, len(rows) // 64))]
-        shares_prefix = config.shares_prefix and shape.can_share_prefix(run.dataset.encoder.max_length)
-        self.prefix = data.shared_prefix(data.sequences_of(sample)) if shares_prefix else 0
-        documents = data.pack(sample, shares_prefix).documents
-        beyond_prefix = len(sample) * added_tokens - self.prefix
-        self.keys_per_token = (sum(documents.key_lengths) + beyond_prefix) / (sum(documents.lengths) + beyond_prefix)
+    def up_to(self, max_length: int) -> Estimate:
+        """The same run under another --data.max-length."""
+        return Estimate(self.run, self.in_use, self.lengths.up_to(max_length))
 
-        # A rank's tokens in a long step: two standard deviations above the mean.
-        rows_per_rank = math.ceil(min(config.batch_size, len(rows)) * copies / run.world_size)
-        mean_tokens = self.prefix + rows_per_rank * (lengths.mean() - self.prefix)
-        self.step_tokens = mean_tokens + 2 * lengths.std() * rows_per_rank**0.5
+    def peak(self, micro_tokens: int, checkpointed: int, tile_tokens: int = 0, offloaded: int = 0) -> float:
+        plan = Plan(micro_tokens, checkpointed, tile_tokens, offloaded)
+        return float(self.runtime + self.weights + self.fixed + self.activations(plan).total)
 
-    def peak(self, micro_tokens: int, checkpointed: int) -> float:
-        tokens = max(self.longest, min(micro_tokens, self.step_tokens))
-        keys = self.prefix + self.keys_per_token * (tokens - self.prefix)
-        return float(self.runtime + self.pass_peak(tokens, keys, checkpointed))
+    def fits(self, plan: Plan, limits: Limits) -> bool:
+        return self.host_peak(plan) <= limits.host and self.peak(*plan) <= limits.device
+
+    def activations(self, plan: Plan) -> Moment:
+        room = plan.micro_tokens * self.run.config.context_parallel
+        moments = [self.in_training(one, plan) for one in self._shares(self.lengths.training_passes(room))]
+        for one in self._shares(self.lengths.held_out_passes(room)):
+            moments.append(self.held_out.in_evaluation(one, plan.tile_tokens))
+        peak = _highest(moments)
+        # A process that is not ours keeps glibc's settings.
+        if (
+            self.run.device.type == "cpu"
+            and not self.run.owns_process
+            and self.most_tokens(plan.micro_tokens) > LONG_PASS
+        ):
+            return Moment(peak.kept, peak.working + HOLES * peak.total)
+        return peak
+
+    def most_tokens(self, micro_tokens: int) -> float:
+        """On one rank, in a training pass."""
+        room = micro_tokens * self.run.config.context_parallel
+        return max(one.tokens for one in self._shares(self.lengths.training_passes(room)))
+
+    def host_peak(self, plan: Plan) -> float:
+        return self.on_host(self.most_tokens(plan.micro_tokens), plan)
+
+    def _shares(self, passes: list[tuple[float, float]]) -> list[Pass]:
+        ranks = self.run.config.context_parallel
+        return [Pass(tokens / ranks, keys / ranks) for tokens, keys in passes]

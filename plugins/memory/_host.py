@@ -5,6 +5,13 @@ import os
 import sys
 from pathlib import Path
 
+TRIM_THRESHOLD = -1  # the options' numbers in malloc.h
+MMAP_THRESHOLD = -3
+LARGEST_ON_HEAP = 2**25  # bytes; glibc allows no more
+SMALLEST_MAPPED = 2**22  # below that come the loss's and attention's scratch arrays, which are made all the time
+LONG_PASS = 1536  # tokens, from which the holes in the heap are over a tenth of the peak
+HOLES = 0.4  # of a long pass's activations, as measured at 8,192 tokens, where they are on the heap
+
 
 def release_freed_memory() -> None:
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -13,11 +20,18 @@ def release_freed_memory() -> None:
 
 def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the system, and faults the next in page by page."""
-    trim_threshold = -1  # the options' numbers in malloc.h
-    mmap_threshold = -3
+    _mallopt(MMAP_THRESHOLD, LARGEST_ON_HEAP)
+    _mallopt(TRIM_THRESHOLD, 2**31 - 1)
+
+
+def map_tensors_from(size: int) -> None:
+    """Tensors of so many bytes get pages of their own. On the heap they leave holes, which a later one doesn't fit."""
+    _mallopt(MMAP_THRESHOLD, min(max(size, SMALLEST_MAPPED), LARGEST_ON_HEAP))
+
+
+def _mallopt(option: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(option, value)
 
 
 def resident_bytes() -> int:

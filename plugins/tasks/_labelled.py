@@ -126,6 +126,7 @@ class Scored(Task):
     """A task whose model gives a head's scores for each sequence, and not log-probabilities."""
 
     needs_targets = False
+    reads_labels = True
     has_classes = False
 
     def labels(self, run: Run) -> list[str]:

@@ -118,19 +118,23 @@ class OnPolicy(Task):
         self.rewards = [load_reward(run, choice, flag, modules) for choice in self.reward]
 
     def on_plan(self, run: Run) -> None:
-        """Tells the memory plan of the cache, and of the reference's copy of the trained weights."""
         from loratrain.plugins.tasks._reference import record_start
 
         record_start(run)
+        run.reserved |= self.reserved_bytes(run, int(run.dataset.train.lengths().max()) + self.max_tokens)
+
+    def reserved_bytes(self, run: Run, longest: int) -> dict[str, int]:
+        """The cache, and the reference's copy of the trained weights."""
         task = Path(run.config.task).stem
         shape = run.architecture
         most_answers = max(run.config.batch_size * self.samples, len(run.dataset.val), len(run.dataset.test))
         answers_at_once = min(self.at_a_time, math.ceil(most_answers / run.world_size))
-        longest = int(run.dataset.train.lengths().max()) + self.max_tokens
         bytes_per_answer = longest * shape.cached_values() * run.dtype.itemsize
         bytes_per_answer += sum(mixer.state_bytes(run.dtype.itemsize) for mixer in shape.mixers)
-        run.reserved[f"a lower --{task}.at-a-time"] = answers_at_once * bytes_per_answer
-        run.reserved[f"--{task}.kl 0"] = 4 * run.adapter_weights // run.base_shards if self.kl else 0
+        return {
+            f"a lower --{task}.at-a-time": answers_at_once * bytes_per_answer,
+            f"--{task}.kl 0": 4 * run.adapter_weights // run.base_shards if self.kl else 0,
+        }
 
     def on_optimizer(self, run: Run, optimizer: torch.optim.Optimizer) -> None:
         from loratrain.plugins.tasks._reference import starting_policy

@@ -34,6 +34,8 @@ class Dpo(Task):
     label_smoothing: float = limits(0.0, 0, 0.5)
     """The share of the pairs that are taken to be labelled the wrong way round."""
 
+    sequences_per_example = 2
+
     def example(self, row: Row, encoder: Encoder) -> Example:
         chosen, rejected = encoder.pair(row)
         return encoder.cut(chosen, rejected)  # one example of two sequences

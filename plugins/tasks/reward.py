@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Reward(_labelled.Scored):
     """A score for each response, learnt from rows with a chosen and a rejected one."""
 
+    sequences_per_example = 2
+
     def example(self, row: Row, encoder: Encoder) -> Example:
         chosen, rejected = encoder.pair(row, add_stop=False)
         pair = _labelled.example_for_head(encoder, chosen.tokens, rejected.tokens)
