@@ -6,7 +6,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,8 @@ from loratrain.prepare.examples import Example
 
 # loratrain tunes the allocator for itself, so the peer may too: freed memory is kept, in huge pages.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "THP_MEM_ALLOC_ENABLE": "1"}
+# Or it may hand freed memory back at once. Left alone, glibc keeps tensors below 32 MB in a heap that fragments.
+RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
 
 WORKLOADS = {"long-text": long_rows, "short-rows": short_rows, "shared-prompt": rows_under_one_prompt, "dpo": pairs}
 
@@ -35,6 +37,13 @@ class Peer:
     keep_memory: bool = False
     precompute: bool = False  # DPO's reference
     loops_over_experts: bool = False  # in place of transformers' grouped products
+    return_memory: bool = field(default=False, kw_only=True)
+    selective: bool = field(default=False, kw_only=True)  # checkpointing keeps attention's output; in SFT alone
+
+    def allocator(self) -> dict[str, str]:
+        if self.keep_memory:
+            return KEEP_MEMORY
+        return RETURN_MEMORY if self.return_memory else {}
 
 
 PEERS = {
@@ -46,6 +55,9 @@ PEERS = {
     "flat-8-malloc": Peer(8, padding_free=True, keep_memory=True),
     "flat-16-malloc": Peer(16, padding_free=True, keep_memory=True),
     "checkpointed": Peer(1, checkpointing=True),
+    "checkpointed-lean": Peer(1, checkpointing=True, return_memory=True),
+    "selective-lean": Peer(1, checkpointing=True, return_memory=True, selective=True),
+    "selective-malloc": Peer(1, checkpointing=True, keep_memory=True, selective=True),
     "precomputed-malloc": Peer(1, keep_memory=True, precompute=True),
     "flat-8-loop-malloc": Peer(8, padding_free=True, keep_memory=True, loops_over_experts=True),
 }
@@ -60,8 +72,8 @@ class Speed:
     model: str = DEFAULT_MODEL
     """A Hub id or a folder; or a config.json, for random weights in that shape."""
     workload: Literal["file", "long-text", "short-rows", "shared-prompt", "dpo"] = "file"
-    """The file's rows; its text in rows of 2,048 tokens, or of 8 to 32; short rows under a 300-token system prompt of
-    its text; or DPO on its prompts, each with its own response chosen and the next row's rejected."""
+    """The file's rows; its text in rows of --length tokens, or of 8 to 32; short rows under a 300-token system prompt
+    of its text; or DPO on its prompts, each with its own response chosen and the next row's rejected."""
     steps: int = 4
     """Optimizer steps in a run, over the file's first rows."""
     batch_size: int = 8
@@ -69,7 +81,7 @@ class Speed:
     repeats: int = 3
     """Alternating runs of each trainer. Medians are reported."""
     peers: tuple[str, ...] = tuple(PEERS)
-    """TRL settings, each tried for two steps. The number is the micro-batch; flat is padding_free."""
+    """TRL settings; of several, each is tried for two steps. The number is the micro-batch; flat is padding_free."""
     also: tuple[str, ...] = ("single",)
     """Further contestants in each round: nf4 (loratrain with an NF4 base), or TRL settings. single is the leanest."""
     json: bool = False
@@ -78,6 +90,10 @@ class Speed:
     """Of both trainers. auto is what loratrain chooses here."""
     expert_r: int | None = None
     """The rank of the experts' adapters, for both trainers. Default: that of --lora.expert-r."""
+    length: int | None = field(default=None, kw_only=True)
+    """Tokens in a row of long-text. Default: 2,048."""
+    flags: tuple[str, ...] = field(default=(), kw_only=True)
+    """Further settings for loratrain alone, as key=value words: checkpoint_layers=all tile_tokens=1024."""
 
 
 class Contest:
@@ -95,8 +111,14 @@ class Contest:
         self.flags = ["--model.name", self.model, "--data.path", bench.data, "--data.max-samples", str(rows)]
         self.flags += ["--data.no-shuffle", "--split.val", "0", "--optim.schedule", "constant", "--optim.warmup", "0"]
         self.flags += ["--precision", bench.precision]
+        parse([*self.flags, *bench.flags])  # so that a misspelt one is found before anything runs
         if bench.workload != "file":
-            made_up = WORKLOADS[bench.workload](prepare(parse(self.flags)), rows)
+            source = prepare(parse(self.flags))
+            if bench.length:
+                made_up = long_rows(source, rows, bench.length)
+                self.flags += ["--data.max-length", str(bench.length)]
+            else:
+                made_up = WORKLOADS[bench.workload](source, rows)
             self.flags += ["--data.path", write_rows(scratch / "rows.jsonl", made_up)]
         if bench.workload == "dpo":
             self.flags += ["--task", "dpo", "--data.chat-template", "none"]
@@ -107,6 +129,8 @@ class Contest:
             )
         # A step at rate 0 writes the adapter that all start from, and brings the model into the disk cache.
         no_training = ["--max-steps", 1, "--batch-size", 1, "--optim.lr", 0]
+        if bench.workload == "long-text":
+            no_training += ["--data.max-length", 16]
         run_loratrain([*self.flags, *no_training, "--lora.expert-r", bench.expert_r], scratch / "start")
         self.adapter = str(scratch / "start" / "adapter")
         self.has_experts = "target_parameters" in json.loads(Path(self.adapter, "adapter_config.json").read_text())
@@ -115,7 +139,7 @@ class Contest:
     def ours(self, *flags: str) -> Measurement:
         self.runs += 1
         same = ["--model.adapter", self.adapter, "--batch-size", self.bench.batch_size]
-        return run_loratrain([*self.flags, *same, *flags], self.scratch / f"run-{self.runs}")
+        return run_loratrain([*self.flags, *same, *self.bench.flags, *flags], self.scratch / f"run-{self.runs}")
 
     def theirs(self, peer: Peer, steps: int) -> Measurement:
         examples = self.examples[: steps * self.bench.batch_size]
@@ -130,7 +154,7 @@ class Contest:
         }
         file = self.scratch / "job.json"
         file.write_text(json.dumps(job | dataclasses.asdict(peer)))
-        launched, peak = run_process([HERE / "trl_peer.py", file], KEEP_MEMORY if peer.keep_memory else {})
+        launched, peak = run_process([HERE / "trl_peer.py", file], peer.allocator())
         result = json.loads(file.with_suffix(".result").read_text())
         return measurement(result, launched, peak, sum(len(row.tokens) for row in examples))
 
@@ -141,7 +165,9 @@ class Contest:
 
     def fastest_peer(self) -> str:
         names = [name for name in self.bench.peers if self.bench.batch_size % PEERS[name].micro_batch == 0]
-        if self.bench.workload != "dpo":
+        if self.bench.workload == "dpo":
+            names = [name for name in names if not PEERS[name].selective]
+        else:
             names = [name for name in names if not PEERS[name].precompute]
         if not self.has_experts:
             names = [name for name in names if not PEERS[name].loops_over_experts]
@@ -247,6 +273,8 @@ def main(argv: Sequence[str], prog: str) -> None:
             raise InputError(f'The benchmark needs {package}. In the checkout, run: pip install ".[bench]"')
     if min(bench.steps, bench.batch_size, bench.repeats) < 1:
         raise InputError("--steps, --batch-size and --repeats must be at least 1.")
+    if bench.length is not None and (bench.workload != "long-text" or bench.length < 2):
+        raise InputError("--length needs --workload long-text, and must be at least 2.")
     wanted = [*bench.peers, *(name for name in bench.also if name != "nf4")]
     unknown = [name for name in wanted if name not in PEERS]
     if unknown:

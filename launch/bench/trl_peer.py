@@ -90,12 +90,16 @@ def main(job_file: Path) -> None:
         settings = trl.DPOConfig(**shared, precompute_ref_log_probs=job["precompute"])
     else:
         trainer_class = trl.SFTTrainer
+        if job.get("selective"):
+            shared["activation_checkpointing_kwargs"] = {"selective": True}
         settings = trl.SFTConfig(**shared, dataset_kwargs={"skip_prepare_dataset": True})
     stopwatch = Stopwatch()
     rows = datasets.Dataset.from_list(job["rows"])
     trainer = trainer_class(model=model, args=settings, train_dataset=rows, callbacks=[stopwatch])
     trainer.train()
     stopwatch.clock[0] -= getattr(trainer, "reference_seconds", 0)
+    if model.is_activation_checkpointing != job["checkpointing"]:
+        raise RuntimeError("TRL's checkpointing is not as the job asks.")
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     result = {
         "losses": [step["loss"] for step in steps],
