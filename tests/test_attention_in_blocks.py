@@ -151,6 +151,7 @@ def watched(kind, documents, window, inputs, sinks=None):
     """Setting the kind up, forward, and backward."""
     q, watcher = inputs[0], Watcher(1, 1)
     documents = documents.to(q.device)
+    watcher.hold(inputs)
     with watcher.recording() if q.is_meta else watcher:
         output = attend_packed(ATTENTION[kind](documents, window, q), documents, *inputs, sinks=sinks)
         torch.autograd.grad(output, inputs, torch.zeros_like(output))
