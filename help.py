@@ -49,7 +49,7 @@ ROWS = {
     **COLUMNS,
     **CHAT,
     "data.max_length": "",
-    "model.rope_factor": "",
+    "model.rope_factor": "Multiplies the model's length.",
     "data.max_samples": "",
     "data.skip_bad_rows": "",
     "data.ignore_media": "",

@@ -200,7 +200,7 @@ def past_positions(origin: Origin, subject: str, longest: int) -> str:
     """The notice for rows that are longer than a model with RoPE was made for."""
     return (
         f"notice: {subject} longer than the model's {origin.text_settings[LENGTH]:,} positions, up to {longest:,} "
-        f"tokens. They are used, but the model reads badly there: lower --data.max-length, or "
+        f"tokens. They are used, but the model was not made for that: lower --data.max-length, or "
         f"{how_to_extend(origin, longest)}."
     )
 

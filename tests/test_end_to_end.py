@@ -108,6 +108,20 @@ def test_the_speed_benchmark_trains_the_same_thing_as_trl(llama, chats):
     assert f"{ours['tokens_per_s'] / theirs['tokens_per_s']:.2f}x" in speed.table(figures)
 
 
+@pytest.mark.soak
+def test_the_speed_benchmark_takes_a_row_length_and_our_own_flags(llama, chats, capsys):
+    flags = ["--model", llama, "--data", chats, "--workload", "long-text", "--length", 1500, "--steps", 2, "--json"]
+    flags += ["--batch-size", 1, "--repeats", 1, "--peers", "selective-lean", "--also", "--flags", "optim.lr=0"]
+    speed.main(words(flags), "loratrain bench speed")
+    shown = capsys.readouterr()
+    assert "trying" not in shown.err
+    figures = json.loads(shown.out)
+    assert figures["tokens"] == 3000
+    ours, theirs = (figures["medians"][name]["losses"] for name in ("loratrain", "selective-lean"))
+    assert ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    assert ours[1] > theirs[1] + 1e-4  # only they have learnt
+
+
 def test_the_scaling_benchmark_plots_what_it_measured(llama, chats):
     flags = ["--model", llama, "--data", chats, "--ranks", 1, 2, "--backends", "fsdp"]
     must(sys.executable, "-m", "loratrain", "bench", "scaling", *flags)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+import loratrain
 from loratrain import InputError, families
 from loratrain.families import read_architecture
 from loratrain.prepare.model_config import text_settings
@@ -45,6 +46,12 @@ def config_of(folder, name="config.json"):
 @torch.no_grad()
 def logits_of(model):
     return model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0]
+
+
+def as_its_card_says(folder):
+    names = {"THIS_FOLDER": str(folder), "json": json, "peft": peft, "transformers": transformers}
+    exec(re.search(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())[1], names)
+    return names["model"]
 
 
 def assert_same(ours, theirs):
@@ -183,11 +190,8 @@ def test_the_adapter_and_the_checkpoint_bring_the_factor_and_the_flag_overrules_
 
 
 def test_the_adapters_card_loads_the_extended_model(run):
-    card = (run / "adapter" / "README.md").read_text()
-    assert "vLLM and llama.cpp don't read from an adapter" in card
-    names = {"THIS_FOLDER": str(run / "adapter"), "peft": peft, "transformers": transformers}
-    exec(re.search(r"(?s)```python\n(.*?)```", card)[1], names)
-    assert_same(logits_of(names["model"]), logits_of(their_model(run / "model")))
+    assert "vLLM and llama.cpp don't read from an adapter" in (run / "adapter" / "README.md").read_text()
+    assert_same(logits_of(as_its_card_says(run / "adapter")), logits_of(their_model(run / "model")))
 
 
 def test_eval_and_merge_apply_the_factor_once(run, capsys):
@@ -215,6 +219,24 @@ def test_dpos_reference_has_the_factor_in_training_and_in_eval(short, capsys):
 
 
 @pytest.mark.slow
+def test_generate_and_load_answer_past_the_bases_length(run, capsys):
+    prompt = " ".join(helpers.WORDS * 4)
+    answers = [command(capsys, "generate", run / part, "--prompt", prompt, "--max-tokens", 8) for part in ("", "model")]
+    assert answers[0] == answers[1]
+    assert loratrain.load(run).generate(prompt, max_tokens=8).strip() == answers[0].strip()
+    with pytest.raises(InputError, match=r"takes 1 to 48\. .*rope-factor"):
+        command(capsys, "generate", run, "--prompt", prompt, "--model.rope-factor", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "task"), [("llama", "classification"), ("mistral3", "sft")])
+def test_the_card_of_a_classifier_or_under_a_tower_loads_the_merged_models_equal(name, task, models):
+    flags = [*task_flags(task), "--model.name", shortened(models(name), "base"), "--model.rope-factor", 4]
+    run = train_here(*flags, "--max-steps", 1, "--export.what", "both", "--output-dir", "run")
+    assert_same(logits_of(as_its_card_says(run / "adapter")), logits_of(as_its_card_says(run / "model")))
+
+
+@pytest.mark.slow
 def test_a_network_from_transformers_is_extended_too(models, flags):
     base = shortened(models("neox"), "base")
     foreign = ["--model.name", base, "--plugins", "transformers", "--model.rope-factor", 4, "--export.what", "model"]
@@ -235,6 +257,22 @@ def test_llama_cpp_computes_the_same_from_the_merged_gguf_and_from_the_adapters(
     for files in ([run / "gguf" / "model-f32.gguf"], over_its_base):
         with llama_server(*files, *EXACT) as server:
             assert (server.log_probs(TOKENS, lengths, 400) - expected).abs().max() < 2e-4
+
+
+@pytest.mark.services
+@pytest.mark.soak
+@pytest.mark.parametrize("name", [name for name in gguf_models.FIRST if not name.startswith(REFUSED)])
+def test_llama_cpp_follows_each_family(name, capsys, monkeypatch):
+    base = gguf_models.save_model(name, Path("base").absolute(), monkeypatch)
+    command(
+        capsys, "merge", "--model.name", base, "--model.rope-factor", 4, "--export.gguf", "f32", "--output-dir", "to"
+    )
+    (base / "config.json").write_text(json.dumps(with_rope_factor(config_of(base), 4)))
+    lengths = [1, 40, 100]
+    expected = gguf_models.their_log_probs(their_model(base), TOKENS, lengths)
+    with llama_server("to/gguf/model-f32.gguf", *EXACT) as server:
+        error = (server.log_probs(TOKENS, lengths, 400) - expected).abs().max()
+    assert error < (1e-2 if name.startswith("gemma") else 2e-4)  # llama.cpp looks GELU up in a table of fp16
 
 
 # --- Rows past the model's length ------------------------------------------------------------------

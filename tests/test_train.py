@@ -73,7 +73,7 @@ def test_fp16_lowers_its_loss_scale_until_the_gradient_is_finite(tiny):
         ("--learning-rate 1", "--learning-rate"),
         ("--config bad.yaml", "lora.rank"),
         ("--backend fsdp --fsdp.strategy hybrid --fsdp.shard-size 2", "--fsdp.shard-size"),
-        ("--data.max-length 5000", "--data.max-length"),
+        ("--model.name None --data.max-length 5000", "--data.max-length"),
         ("--speed.attention flash", "flash"),
         ("--device cuda", "CUDA"),
         ("--output-dir bad.yaml", "bad.yaml"),
