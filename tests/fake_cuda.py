@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from loratrain import data, optim, train, tuning  # noqa: E402
 from loratrain.arguments import parse  # noqa: E402
 from loratrain.fused import launching  # noqa: E402
+from loratrain.layers import zigzag  # noqa: E402
 
 CARD = torch.device("cuda", 0)
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
@@ -126,13 +127,16 @@ def move_to_card(trainer, attention, kernels):
     backend.optimizer = optim.adamw(run.config.optim, backend.trainable, backend.shapes)
 
 
-def whole_step(flags, attention="flash", kernels=True, plant=None):
+def whole_step(flags, attention="flash", kernels=True, plant=None, split=False):
     trainer = train.Trainer(train.join(parse([*flags, "--device", "cpu"]), train.meet()))
     trainer.hook("on_setup")
     trainer.plan()
     trainer.folder.claim()
     trainer.load(None)
     trainer.hook("on_start")
+    if split:  # as the first of two ranks. Fake tensors have no values to exchange
+        torch.distributed.all_to_all_single = lambda incoming, outgoing, *_: incoming[:0].copy_(outgoing[:0])
+        trainer.run.loader.split = lambda batch: zigzag.split(mock.Mock(rank=lambda: 0, size=lambda: 2), batch)
     step = next(step for step in trainer.steps() if step is not data.NOT_YET)
     move_to_card(trainer, attention, kernels)
     if plant:

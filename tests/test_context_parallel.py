@@ -20,6 +20,7 @@ from loratrain import InputError, data
 from loratrain.arguments import parse
 from loratrain.fused import sdpa
 from loratrain.layers import Attention, zigzag
+from loratrain.layers.exchange import Exchange
 from loratrain.layers.zigzag import Zigzag
 from loratrain.plugins import _context_parallel
 
@@ -130,6 +131,19 @@ def test_keys_and_values_may_need_no_gradient(adapted, trained):
         return model
 
     assert_close(split_gradients(training_only(), SHARED, 2), gradients(training_only(), SHARED))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_rows_are_exchanged_and_their_gradients_summed(dtype):
+    holders, wanted = np.array([0, 1, 1, 0]), [np.array([0, 1, 0, 3]), np.array([0, 2])]
+
+    def exchanged(group):
+        own = torch.tensor(np.flatnonzero(holders == group.rank()), dtype=dtype, requires_grad=True)
+        gathered = Exchange(group, holders, wanted, torch.from_numpy)(own)
+        gathered.sum().backward()
+        return gathered.tolist(), own.grad.tolist()
+
+    assert on_ranks(2, exchanged) == [([0, 1, 0, 3], [3, 1]), ([0, 2], [1, 1])]
 
 
 @torch.no_grad()

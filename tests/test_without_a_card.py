@@ -152,6 +152,7 @@ def fake_steps(tmp_path_factory, models, talker, chats):
         "long prefix": {"flags": [*sft, "--data.system", " cat" * 300, "--micro-tokens", 600]},
         "torch on a T4": {"flags": [*sft, "--precision", "fp16"], "attention": "sdpa", "kernels": False},
         "offloaded tiles": {"flags": [*sft, *offloaded.split()]},
+        "split rows": {"flags": [*sft, "--batch-size", 2, "--checkpoint-layers", 1], "split": True},
         "stray": {"flags": sft, "plant": "planted_buffer"},
         "wait": {"flags": sft, "plant": "planted_item"},
     }
