@@ -202,7 +202,8 @@ class Attention(Mixer, UsesKernels):
         elif self.kind(setup) == "flash":
             memory.shares_keys = not 0 < self.window < setup.longest_row
             # In groups of heads, with their copies, backward needs less; but a shorter pass is still taken whole.
-            saved = 1 - min(1, max(2 / head_groups(self.kv_heads), LONG_PASS / setup.longest_row))
+            own_tokens = setup.longest_row / setup.context_parallel
+            saved = 1 - min(1, max(2 / head_groups(self.kv_heads), LONG_PASS / own_tokens))
             memory.working -= int(saved * query * FP32_BYTES)
             memory.working_per_key -= int(saved * 2 * query * value)
         if setup.context_parallel > 1:

@@ -147,9 +147,11 @@ class GatedDelta(Mixer, UsesKernels):
         arrays = 3 if "delta_rule" in setup.kernels else 5
         in_span = 3 * state // CHUNK
         in_span += heads.value_heads * arrays * (heads.key_size + heads.value_size) * FP32_BYTES
+        # The convolution's output, SiLU's, and its gradient. torch's convolution takes a padded copy too.
+        copies = 3 if "convolution" in setup.kernels else 4
         return Memory(
             kept=kept,
-            working=3 * qkv * value,  # the convolution's output, SiLU's, and its gradient
+            working=copies * qkv * value,
             working_fixed=span * in_span,
             tokens_at_a_time=span,
         )

@@ -172,15 +172,20 @@ def trace(bench: Trace) -> dict[str, Any]:
     moments = [torch.empty_like(weight) for weight in trained for _ in optim.MOMENTS]
     tracer.hold([weight for weight in model.parameters() if not weight.requires_grad], base=True)
     tracer.hold([*trained, *moments, *model.buffers()])
+    if bench.longest_row_gb:  # a pass takes minutes to trace, so one with the gradients in place stands for both
+        for weight in trained:
+            weight.grad = torch.empty_like(weight)
+            tracer.hold([weight.grad])
     passes = []
     with adapters_cast_once():
-        for _ in range(2):  # the first of a step casts the adapters, and a later one adds to their gradients
+        # The first of a step casts the adapters, and a later one adds to their gradients.
+        for _ in range(1 if bench.longest_row_gb else 2):
             with tracer.recording() as costs:
                 model(batch).sum().backward()
             costs[ATTENTION].ms = 1e3 * attention_flops(shape, batch.documents, checkpointed) / tracer.flops_per_s
             passes.append(costs)
 
-    first, later = map(totals, passes)
+    first, later = totals(passes[0]), totals(passes[-1])
     tokens = len(batch.tokens)
     keys = sum(batch.documents.key_lengths)
     plan = Plan(tokens, checkpointed, bench.tile_tokens, offloaded)

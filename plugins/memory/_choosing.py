@@ -43,7 +43,7 @@ def plans(run: Run, prefix: int) -> list[Plan]:
     size = found[-1].micro_tokens
     # A tiled layer that is not checkpointed does not compute attention again, which is most of a long row's time.
     found += [Plan(size, count, tile, offloads[0]) for tile in tiles[1:] for count in counts]
-    found += [Plan(size, counts[-1], tile, offloaded) for offloaded in offloads[1:] for tile in tiles[1:] or tiles]
+    found += [Plan(size, counts[-1], tile, offloaded) for tile in tiles[1:] or tiles for offloaded in offloads[1:]]
     return found
 
 
