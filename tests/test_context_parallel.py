@@ -18,8 +18,9 @@ import torch.distributed as dist
 
 from loratrain import InputError, data
 from loratrain.arguments import parse
+from loratrain.batch import Documents
 from loratrain.fused import sdpa
-from loratrain.layers import Attention, zigzag
+from loratrain.layers import Attention, Setup, zigzag
 from loratrain.layers.exchange import Exchange
 from loratrain.layers.zigzag import Zigzag
 from loratrain.plugins import _context_parallel
@@ -209,6 +210,20 @@ def test_with_a_window_a_rank_gets_only_the_keys_in_reach():
     split = Zigzag(data.pack([example(range(801))]).documents, 4)  # chunks of 100
     assert split.needed(1, window=10).tolist() == [*range(91, 200), *range(591, 700)]
     assert split.needed(1, window=0).tolist() == [*range(200), *range(700)]
+
+
+@pytest.mark.parametrize("attention", ["tiled", "flash"])
+@pytest.mark.parametrize("window", [0, 100])
+def test_the_plan_counts_the_keys_that_a_rank_gathers(attention, window):
+    layer = Attention(width=64, heads=4, kv_heads=4, head_size=16, rope=None, window=window)
+    gathered = max(len(Zigzag(Documents.of([8000], [8000]), 8).needed(rank, window)) for rank in range(8))
+
+    def working(ranks):
+        memory = layer.memory(Setup(4, 8, False, True, attention, (), 8000, context_parallel=ranks))
+        return 1000 * (memory.working + memory.working_per_key)  # on a rank with 1,000 tokens
+
+    key_bytes = 4 * 64 * 4  # k and v, and their gradients
+    assert (gathered - 1000) * key_bytes <= working(8) - working(1) <= 1.5 * gathered * key_bytes
 
 
 def test_a_group_gets_the_same_passes_of_micro_tokens_for_each_rank():

@@ -35,6 +35,7 @@ VARIANTS = {
     "checkpointed": "--checkpoint-layers all",
     "tiled": "--tile-tokens 16",
     "one-row": "--batch-size 1",  # so that a group runs fillers, and some ranks have no token
+    "no-prefix": "--speed.no-share-prefix",  # each pass computes a shared one, so expert_load depends on the passes
     "20-steps": "--max-steps 20",
     "stream": "--data.stream --split.val 0 --max-steps 3",
     "answers": "--samples.prompts cat --samples.max-tokens 4",
@@ -59,7 +60,8 @@ ON_FOUR = [
 ]
 WIDER = [f"2 llama {task} {backend}" for task in ("regression", "reward", "pretrain") for backend in ("ddp", "fsdp")]
 WIDER += [f"4 {model} sft fsdp full tiled" for model in ("gpt_oss", "gemma4-everything", "gpt2", "phi4")]
-WIDER += [f"2 {model} sft ddp checkpointed tiled" for model in ("gpt_oss", "gemma4-e2b", "mistral3", "olmo3")]
+WIDER += [f"2 {model} sft ddp checkpointed tiled" for model in ("gemma4-e2b", "mistral3", "olmo3")]
+WIDER += ["2 gpt_oss sft ddp checkpointed tiled no-prefix"]
 WIDER += ["2 llama sft hybrid nf4", "4 llama dpo grad_op full", "4 llama classification fsdp one-row checkpointed"]
 
 
@@ -97,7 +99,9 @@ class Runs:
     def check(self, case):
         run, alone = self.folder / case, self.reference(case)
         for name in METRICS:
-            np.testing.assert_allclose(curve(run, name), curve(alone, name), rtol=1e-4, atol=1e-6, err_msg=name)
+            first = int(" dpo " in case and name.endswith("accuracy"))  # at first a margin's sign is a rounding error's
+            ours, expected = curve(run, name)[first:], curve(alone, name)[first:]
+            np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-6, err_msg=name)
         assert result(run).get("samples") == result(alone).get("samples")
         assert all(own <= -(-whole // int(case[0])) for own, whole in result(run)["passes"])
 
