@@ -100,8 +100,8 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
         source = cached_shards(_local(files["train"]), converter)
     report.insert(0, describe(_title(data), files["train"], source.tally, source.remarks))
 
-    lengths = source.shards.lengths() if task.keeps_rest and not stream else []
-    has_rest = len(lengths) > 1 and lengths[-1] < encoder.max_length
+    may_have_rest = task.keeps_rest and not stream and len(source.shards) > 1
+    has_rest = may_have_rest and source.shards.lengths()[-1] < encoder.max_length
     splits = _by_share(source, config, converter.stratify, report, has_rest)
     for name, prepared in given.items():
         splits[name] = _all_rows(prepared)

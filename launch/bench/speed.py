@@ -39,6 +39,7 @@ class Peer:
     loops_over_experts: bool = False  # in place of transformers' grouped products
     return_memory: bool = field(default=False, kw_only=True)
     selective: bool = field(default=False, kw_only=True)  # checkpointing keeps attention's output; in SFT alone
+    loss_columns: int | None = field(default=None, kw_only=True)  # of a tile of logits. TRL has no setting for it
 
     def allocator(self) -> dict[str, str]:
         if self.keep_memory:
@@ -58,6 +59,7 @@ PEERS = {
     "checkpointed-lean": Peer(1, checkpointing=True, return_memory=True),
     "selective-lean": Peer(1, checkpointing=True, return_memory=True, selective=True),
     "selective-malloc": Peer(1, checkpointing=True, keep_memory=True, selective=True),
+    "selective-lean-patched": Peer(1, checkpointing=True, return_memory=True, selective=True, loss_columns=2048),
     "precomputed-malloc": Peer(1, keep_memory=True, precompute=True),
     "flat-8-loop-malloc": Peer(8, padding_free=True, keep_memory=True, loops_over_experts=True),
 }
@@ -80,7 +82,7 @@ class Speed:
     """Rows in a step."""
     repeats: int = 3
     """Alternating runs of each trainer. Medians are reported."""
-    peers: tuple[str, ...] = tuple(PEERS)
+    peers: tuple[str, ...] = tuple(name for name, peer in PEERS.items() if not peer.loss_columns)
     """TRL settings; of several, each is tried for two steps. The number is the micro-batch; flat is padding_free."""
     also: tuple[str, ...] = ("single",)
     """Further contestants in each round: nf4 (loratrain with an NF4 base), or TRL settings. single is the leanest."""

@@ -11,6 +11,7 @@ import peft
 import torch
 import transformers
 import trl
+import trl.trainer.utils
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -84,6 +85,8 @@ def main(job_file: Path) -> None:
     job = json.loads(job_file.read_text())
     dtype = _DTYPES[job.get("precision", "fp32")]
     model = _load_model(job, dtype)
+    if job.get("loss_columns"):  # on a CPU, its loss holds several tiles of 4,096 x 32,768 logits at once
+        trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = job["loss_columns"]
     shared = _shared_settings(job, dtype, job_file.parent / "trl")
     if "chosen_ids" in job["rows"][0]:
         trainer_class = PreparedDpoTrainer
