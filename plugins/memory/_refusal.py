@@ -35,20 +35,26 @@ def all_remedies(need: Estimate, limits: Limits, longest_row: int) -> list[str]:
     found = []
     if longest_row:
         found.append(f"--data.max-length {longest_row}, the longest that fits")
-    found += _for_the_host(need, limits) + _for_long_rows(need, leanest(need, limits), longest_row)
-    return found + remedies(need.run)
+    plan = leanest(need, limits)
+    found += _for_the_host(need, limits) + _for_long_rows(need, plan, longest_row)
+    if need.host_peak(plan) > limits.host:  # room on the card would not help
+        return [*found, "leaving out --fsdp.cpu-offload"] if need.stored.on_host else found
+    return found + remedies(need.run) or ["a device with more memory, or a smaller model"]
 
 
 def remedies(run: Run) -> list[str]:
     """Those that don't depend on the rows."""
+    from loratrain.plugins.memory._weights import sharding_saves
+
     config = run.config
-    is_offloaded = config.backend == "fsdp" and config.fsdp.cpu_offload
+    can_shard = sharding_saves(run)
+    is_offloaded = config.backend == "fsdp" and config.fsdp.cpu_offload and run.device.type == "cuda"
     options = {
         "--quant.type nf4": config.quant.type in ("none", "int8") and config.lora.r > 0,
         "--optim.type adamw8bit": not config.lora.r and config.optim.type == "adamw",
         "--precision bf16": run.dtype.itemsize == 4,
-        "--backend fsdp on more devices": True,
-        "--backend fsdp --fsdp.cpu-offload": run.device.type == "cuda" and not is_offloaded,
+        "--backend fsdp on more devices": can_shard and not is_offloaded,
+        "--backend fsdp --fsdp.cpu-offload": can_shard and run.device.type == "cuda" and not is_offloaded,
     }
     return [option for option, applies in (options | run.reserved).items() if applies]
 

@@ -1,5 +1,6 @@
 """The bytes of one rank's weights, their gradients and the optimizer's state."""
 
+import copy
 import math
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from loratrain.fused.stacked import stored_bytes
 from loratrain.layers.sublayer import FP32_BYTES
 from loratrain.model import Block
 from loratrain.plugins import Run
+from loratrain.prepare import model_config
 
 
 @dataclass
@@ -49,6 +51,18 @@ def weight_bytes(run: Run, trains_all: bool, experts_quant: str) -> Weights:
         return Weights(base / run.base_shards + unsharded, trained / run.base_shards + casts)
     shards = [size / run.base_shards for size in (tables, *(size for weights, _ in by_block for size in weights))]
     return Weights(unsharded, casts, on_host=sum(map(_pinned, shards)) + trained / run.base_shards)
+
+
+def sharding_saves(run: Run) -> bool:
+    """Whether FSDP over many ranks would take less. Not if the tables, which it holds twice, are most of the model."""
+    sharded = copy.copy(run)
+    sharded.config = copy.copy(run.config)
+    sharded.config.backend = "fsdp"
+    sharded.base_shards = 64 * run.base_shards
+    trains_all = not run.config.lora.r and not run.config.model.adapter
+    experts = model_config.experts_quant(run.origin.settings, run.config.quant.type)
+    now, then = (weight_bytes(one, trains_all, experts) for one in (run, sharded))
+    return then.base + then.trained < now.base + now.trained
 
 
 def _zero_stage(run: Run) -> int:
