@@ -160,6 +160,7 @@ def chosen_in_training(flags, monkeypatch, card_gb=None):
 @pytest.fixture(autouse=True)
 def nothing_resident(monkeypatch):
     monkeypatch.setattr(memory, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(answer, "resident_bytes", lambda: 0)
 
 
 @pytest.mark.parametrize("card_gb", [None, 16])
@@ -220,10 +221,11 @@ def test_a_setting_without_effect_gets_a_notice(tiny, monkeypatch, capsys, flags
 def test_only_a_long_pass_is_kept_off_the_heap(long_rows, monkeypatch):
     sizes = []
     monkeypatch.setattr(memory, "map_tensors_from", sizes.append)
-    run = train_here(*long_rows, "--data.max-length", 2001, "--max-steps", 1, "--precision", "fp32")
+    monkeypatch.setattr(memory, "release_freed_memory", lambda: sizes.append("trim"))
+    run = train_here(*long_rows, "--data.max-length", 2001, "--max-steps", 1, "precision=fp32", "checkpoint_layers=1")
     width = json.loads((long_rows[1] / "config.json").read_text())["hidden_size"]
     assert result(run)["step"] == 1
-    assert set(sizes) == {2000 * width * 4, memory.LARGEST_ON_HEAP}
+    assert sizes[:4] == [2000 * width * 4, "trim", "trim", memory.LARGEST_ON_HEAP]  # two blocks, then the short rows
 
 
 # --- The command ---

@@ -12,7 +12,8 @@ from loratrain.launch.plan.settings import PlanConfig
 from loratrain.plugins import Run, memory
 from loratrain.plugins.memory._choosing import choose, longest_row
 from loratrain.plugins.memory._footprint import Estimate
-from loratrain.plugins.memory._plan import GB, Limits
+from loratrain.plugins.memory._host import free_host_bytes, resident_bytes
+from loratrain.plugins.memory._plan import GB, Limits, Plan
 from loratrain.plugins.memory._refusal import all_remedies, leanest, shortfall
 from loratrain.prepare.dataset import how_to_extend
 from loratrain.pretrained import DTYPES
@@ -26,8 +27,8 @@ def need_and_limits(run: Run, config: PlanConfig) -> tuple[Estimate, Limits]:
     plugin = next(iter(config.sections(memory.Memory).values()), memory.Memory())
     ranks = config.ranks_on_a_node()
     if run.device.type == "cpu":
-        in_use = memory.resident_bytes()
-        free = config.host_gb * GB / ranks - in_use if config.host_gb else memory.free_host_bytes() / ranks
+        in_use = resident_bytes()
+        free = config.host_gb * GB / ranks - in_use if config.host_gb else free_host_bytes() / ranks
         return Estimate(run, in_use), plugin.limits_for(run, in_use, free, math.inf, ranks)
     free = config.the_card().bytes - CUDA_CONTEXT_BYTES
     free_on_host = max(0, config.host_gb * GB / ranks - RANK_ON_HOST_BYTES) if config.host_gb else math.inf
@@ -88,7 +89,7 @@ def _longest(need: Estimate, limits: Limits, length: int) -> dict[str, Any] | No
     }
 
 
-def _time(run: Run, config: PlanConfig, plan: memory.Plan) -> dict[str, Any]:
+def _time(run: Run, config: PlanConfig, plan: Plan) -> dict[str, Any]:
     card = config.the_card()
     usual = card.fp32_teraflops if run.dtype == torch.float32 else card.teraflops
     if run.device.type == "cpu":

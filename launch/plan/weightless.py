@@ -69,9 +69,9 @@ def set_up(config: PlanConfig) -> Run:
     if Hooks(run).is_implemented("build_model"):
         raise InputError("A plugin builds this run's model, from its weights. Only built-in families can be planned.")
     for notice in config.notices():
-        run.log(f"notice: {notice}")
+        _notice(run, notice)
     if score.in_use(config):
-        run.log("notice: the plan leaves out the cache with which the score plugin samples. Training counts it.")
+        _notice(run, "the plan leaves out the cache with which the score plugin samples. Training counts it.")
     _context_parallel.check(config, config.ranks)
     run.base_shards = _base_shards(config)
     run.origin = _origin(run)
@@ -87,9 +87,8 @@ def set_up(config: PlanConfig) -> Run:
 
     needs_labels = run.task.reads_labels and not has_data
     head = (run.origin.head or Head(["label"])) if needs_labels else run.task.head(run)
-    notice = functools.partial(_notice, run)
     with torch.device("meta"):
-        network = _WeightlessAssembly(run.origin, head, training=True, warn=notice).build()
+        network = _WeightlessAssembly(run.origin, head, training=True, warn=functools.partial(_notice, run)).build()
     _loading.refuse_overflow(run, network)
     _setup.note_sizes(run, network)
     _setup.take_memory_flags(run)

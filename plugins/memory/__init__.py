@@ -75,17 +75,24 @@ class Memory(Plugin):
         return Limits(device, self.host_limit_gb * GB / ranks_on_node)
 
     def on_model(self, run: Run, model: Any) -> None:
-        """On a CPU, the tensors that span a long pass stay off the heap, so that the peak is the plan's."""
+        """On a CPU, keeps the holes in glibc's heap small during a long pass, so that the peak is the plan's."""
         if run.device.type != "cpu" or not run.owns_process:
             return
         long_pass = max(LONG_PASS, full_speed_tokens(run))
         token_bytes = run.architecture.width * run.dtype.itemsize
 
         def before_pass(model: Any, inputs: tuple[Any, ...]) -> None:
-            tokens = len(inputs[0].tokens) // run.config.context_parallel if inputs else 0
+            tokens = len(inputs[0].tokens) if inputs else 0
             map_tensors_from(tokens * token_bytes if tokens > long_pass else LARGEST_ON_HEAP)
 
+        def after_block(block: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if len(inputs[0]) > long_pass:  # what it has freed lies between autograd's small, lasting objects
+                release_freed_memory()
+
         model.register_forward_pre_hook(before_pass)
+        if run.architecture.has_our_layers and (run.checkpoint_layers or run.tile_tokens):
+            for block in model.blocks:
+                block.register_forward_hook(after_block)
 
     def on_stop(self, run: Run, status: str) -> None:
         # The last save and the export allocate in other threads, which can't reuse what training has freed.

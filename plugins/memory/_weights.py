@@ -31,7 +31,7 @@ def weight_bytes(run: Run, trains_all: bool, experts_quant: str) -> Weights:
     base = tables + sum(blocks)
 
     moment_bytes = 1 if config.optim.type == "adamw8bit" else FP32_BYTES
-    trained = run.adapter_weights * (FP32_BYTES + 2 * moment_bytes)  # the gradient and two moments
+    trained: float = run.adapter_weights * (FP32_BYTES + 2 * moment_bytes)  # the gradient and two moments
     stage = _zero_stage(run)
     if stage in (1, 2):  # a rank has a slice of those and of an fp32 copy, and under stage 1 the whole gradient too
         whole = run.adapter_weights * FP32_BYTES
