@@ -25,7 +25,7 @@ from loratrain.layers.norms import Norm, deferred
 from loratrain.layers.offloading import Offloader
 from loratrain.layers.rope import RotaryEmbedding
 from loratrain.layers.sublayer import Mixer, Sublayer, select
-from loratrain.layers.tiling import in_tiles
+from loratrain.layers.tiling import has_forward_of, in_tiles
 from loratrain.lora import Embedding
 
 Link = tuple[str, int]  # names a tensor that goes to blocks beside the residual stream: what it is, and whose
@@ -110,7 +110,7 @@ class Block(nn.Module):
 
     def can_tile(self) -> bool:
         """Not if a subclass or a plugin has brought a forward of its own, which would leave out the tiles."""
-        return type(self).forward is Block.forward and "forward" not in vars(self) and self.attention.can_tile()
+        return has_forward_of(Block, self) and self.attention.can_tile()
 
     def configure(self, fast: bool, checkpointed: bool) -> None:
         self.attention.configure(fast, self.attention_norm)

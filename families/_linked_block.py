@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loratrain.layers.norms import NoNorm, deferred
 from loratrain.layers.sublayer import Sublayer, select
+from loratrain.layers.tiling import has_forward_of
 from loratrain.model import Block, checkpointable
 
 
@@ -60,7 +61,7 @@ class LinkedBlock(Block):
         return x * self.gain.to(x.dtype)
 
     def can_tile(self) -> bool:
-        return self.attention.can_tile()
+        return has_forward_of(LinkedBlock, self) and self.attention.can_tile()
 
     def configure(self, fast: bool, checkpointed: bool) -> None:
         super().configure(fast, checkpointed)

@@ -13,6 +13,7 @@ from loratrain import fused
 from loratrain.layers.context import Context
 from loratrain.layers.deferred import Deferred, Project
 from loratrain.layers.rope import Rope
+from loratrain.layers.tiling import has_forward_of
 from loratrain.lora import Linear
 
 FP32_BYTES = 4
@@ -119,7 +120,8 @@ class Mixer(Sublayer):
         raise NotImplementedError
 
     def can_tile(self) -> bool:
-        return type(self).forward is Mixer.forward and "forward" not in vars(self)
+        """Tiles call the three steps, so they would skip another forward, and any hook around it."""
+        return has_forward_of(Mixer, self) and not (self._forward_pre_hooks or self._forward_hooks)
 
     def mixed_values(self) -> int:
         """For each token, in what `mix` returns."""

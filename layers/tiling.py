@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
@@ -26,3 +26,8 @@ def in_tiles(function: Callable[..., Any], tile_tokens: int, *inputs: Tensor | N
     if isinstance(results[0], Tensor):
         return torch.cat(results)
     return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
+
+
+def has_forward_of(kind: type[nn.Module], module: nn.Module) -> bool:
+    """Whether neither a subclass nor a plugin has replaced it."""
+    return type(module).forward is kind.forward and "forward" not in vars(module)

@@ -119,8 +119,8 @@ def make_ready(run: Run, hook: Hooks, network: Network) -> None:
     if added and network.has_adapter:
         raise InputError(f"A plugin made {added[0]} trainable, which no adapter would hold. Use --lora.full-modules.")
     _configure(run, network.model, run.checkpoint_layers)
-    if run.architecture.has_our_layers:
-        network.model.configure_long_rows(tile_tokens=run.tile_tokens, offloaded_layers=run.offloaded_layers)
+    if run.tile_tokens or run.offloaded_layers:
+        _configure_long_rows(run, network.model)
     run.base_dtype = base_dtype(run, network)  # again, since a plugin may have changed the model
 
 
@@ -128,6 +128,19 @@ def _configure(run: Run, model: Any, checkpoint_layers: int) -> None:
     fast = run.config.speed.fused
     model.configure(dtype=run.dtype, fast=fast, attention=run.attention, checkpoint_layers=checkpoint_layers)
     tuning.use_kernels(model, run.kernels)
+
+
+def _configure_long_rows(run: Run, model: Any) -> None:
+    """The plan went by the architecture, but a plugin may have supplied the model, or changed its blocks."""
+    consequence = "A pass may need more memory than was planned."
+    if not hasattr(model, "configure_long_rows"):
+        run.log(f"notice: a plugin's network is neither tiled nor offloaded. {consequence}")
+        return
+    model.configure_long_rows(tile_tokens=run.tile_tokens, offloaded_layers=run.offloaded_layers)
+    blocks = zip(run.architecture.blocks, model.blocks, strict=False)
+    changed = sum(planned.can_tile() and not block.can_tile() for planned, block in blocks)
+    if run.tile_tokens and changed:
+        run.log(f"notice: {changed} layer(s) that a plugin has changed are not tiled. {consequence}")
 
 
 def loader(run: Run, max_length: int) -> Loader:

@@ -74,7 +74,7 @@ class Watchdog(Plugin):
 
     def on_model(self, run: Run, model: Any) -> None:
         if run.checkpoint_layers or run.tile_tokens:  # a pass over a long row may well outlast the limit
-            self.blocks = _BlockProgress(model.blocks)
+            self.blocks = _BlockProgress(getattr(model, "blocks", ()))  # a plugin's network need not list them
 
     def on_start(self, run: Run) -> None:
         self.can_raise = not run.owns_process and threading.current_thread() is threading.main_thread()

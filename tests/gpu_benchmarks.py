@@ -51,8 +51,13 @@ class Benchmarks:
 
     def main(self):
         name = "Llama-3.1-8B" if self.device == "cuda" else "tiny"
-        long_row = (f"benchmark {name} long row", "bitsandbytes", functools.partial(self.long_row, name))
-        return [*self.pair(name, "LoRA", ""), *self.pair(name, "QLoRA", "bitsandbytes"), long_row]
+        long_row = functools.partial(self.long_row, name)
+        return [
+            *self.pair(name, "LoRA", ""),
+            *self.pair(name, "QLoRA", "bitsandbytes"),
+            (f"benchmark {name} long row, offloaded", "bitsandbytes", lambda: long_row("--offload-activations")),
+            (f"benchmark {name} long row", "card bitsandbytes", long_row),
+        ]
 
     def pair(self, name, method, needs):
         """Two entries, so that our figures stand whatever becomes of the peer."""
@@ -97,24 +102,15 @@ class Benchmarks:
     def short_rows(self, name, variant, *more):
         return self.ours(name, variant, "--data.path", self.short, *more, warm_steps=SHORT_STEPS // 2)
 
-    def long_row(self, name):
-        """With a tiled row's inputs offloaded, and how much of the speed that costs."""
+    def long_row(self, name, *more):
+        """QLoRA in tiles, on one row a step. The second step is timed."""
         tokens = LONG_ROW if self.device == "cuda" else 512
-        flags = ["--checkpoint-layers", "all", "--tile-tokens", tokens // 4]
-        figures = self.rows_of(tokens, 2, name, "offloaded", *flags, "--offload-activations")
-        if self.device == "cuda":
-            on_card = self.rows_of(tokens, 2, name, "tiled", *flags)
-            figures["times_not_offloaded"] = round(figures["tokens_per_s"] / on_card["tokens_per_s"], 2)
-            figures["peak_gb_not_offloaded"] = on_card["peak_gb"]
-        return figures
-
-    def rows_of(self, tokens, steps, name, variant, *more):
-        """QLoRA on one row a step. Only the last step is timed."""
         chance = random.Random(0)
-        rows = [{"text": " ".join(chance.choices(helpers.WORDS, k=tokens))} for _ in range(steps)]
-        file = helpers.write_rows(self.scratch / "one-row.jsonl", rows)
-        flags = ["--data.path", file, "--data.max-length", tokens, "--batch-size", 1, "--quant.type", "nf4", *more]
-        return {"tokens": tokens} | self.measure(name, self.scratch / f"{name}-{variant}", flags, [], steps - 1)
+        rows = [{"text": " ".join(chance.choices(helpers.WORDS, k=tokens))} for _ in range(2)]
+        file = helpers.write_rows(self.scratch / "long-rows.jsonl", rows)
+        flags = ["--data.path", file, "--data.max-length", tokens, "--batch-size", 1, "--quant.type", "nf4"]
+        flags += ["--checkpoint-layers", "all", "--tile-tokens", tokens // 4, "--fresh", *more]
+        return {"tokens": tokens} | self.measure(name, self.scratch / f"{name}-long-row", flags, [], warm_steps=1)
 
     def ours(self, name, variant, *more, warm_steps=WARM_STEPS):
         run = self.scratch / f"{name}-{variant}"

@@ -177,7 +177,7 @@ def our_model(name, adapter=None, nf4=False, dropout=0.0, dtype=torch.float32, f
 def gradients(model, batch):
     torch.manual_seed(0)
     scores = model.train()(batch)
-    (scores * torch.linspace(0.5, 1.5, len(scores))).sum().backward()
+    (scores * torch.linspace(0.5, 1.5, len(scores), device=scores.device)).sum().backward()
     return {"scores": scores.detach()} | {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from loratrain import data, fused, tuning
 from loratrain.layers import Attention, offloading
+from loratrain.model import checkpointable
 from loratrain.plugins.compile import compile_blocks
 
 from helpers import CPU, assert_close, curve, gradients, our_model, random_examples, result, save_adapter, train_here
@@ -105,19 +106,75 @@ def test_a_checkpointed_block_in_tiles_computes_its_mlp_only_twice(adapted):
     assert sum(seen) == 2 * len(BATCH.tokens)
 
 
-def test_a_mixer_with_a_forward_of_its_own_is_not_tiled_past_it(adapted):
+def with_another_mixer(block):
     class Doubled(Attention):
         def forward(self, *arguments):
             return 2 * super().forward(*arguments)
 
+    block.attention.__class__ = Doubled
+
+
+def with_a_hook(block):
+    block.attention.register_forward_hook(lambda mixer, inputs, output: 2 * output)
+
+
+def with_another_forward(block):
+    class Squashed(type(block)):
+        @checkpointable
+        def forward(self, *arguments):
+            return super().forward(*arguments).tanh()
+
+    block.__class__ = Squashed
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("llama", with_another_mixer), ("llama", with_a_hook), ("gemma4-31b", with_another_forward)]
+)
+def test_a_block_is_not_tiled_past_a_change(models, name, change):
     found = []
     for tile_tokens in (0, TILE):
-        model = adapted()
-        model.blocks[0].attention.__class__ = Doubled
+        model = our_model(models(name), checkpoint_layers=1)
+        model.embedding.requires_grad_()
+        change(model.blocks[0])
         model.configure_long_rows(tile_tokens=tile_tokens)
         found.append(gradients(model, BATCH))
     assert [block.tile_tokens for block in model.blocks[:2]] == [0, TILE]
     assert_close(*found)
+
+
+PATCHES = """
+from loratrain.plugins import Plugin
+
+class Patches(Plugin):
+    def on_model(self, run, model):
+        model.blocks[0].turned = lambda x, angles: x
+"""
+OWN_NETWORK = """
+import helpers
+import torch
+from loratrain.plugins import Plugin
+
+class Network(torch.nn.Module):
+    def __init__(self, decoder):
+        super().__init__()
+        self._modules.update(decoder._modules)
+        self.shape, self.configure, self.forward = decoder.shape, decoder.configure, decoder.forward
+
+class Supplies(Plugin):
+    def build_model(self, run):
+        return Network(helpers.our_model(run.config.model.name))
+"""
+
+
+@pytest.mark.parametrize(
+    ("plugin", "notice"),
+    [(PATCHES, "1 layer(s) that a plugin has changed are not tiled"), (OWN_NETWORK, "neither tiled nor offloaded")],
+    ids=["patched block", "own network"],
+)
+def test_a_run_says_what_a_plugin_keeps_from_being_tiled(tiny, tmp_path, capsys, plugin, notice):
+    (tmp_path / "changes.py").write_text(plugin)
+    train_here(*tiny, "--max-steps", 1, "--tile-tokens", TILE, "--plugins", tmp_path / "changes.py")
+    assert notice in capsys.readouterr().out
 
 
 def test_a_run_in_tiles_has_the_same_curve_and_counts_each_token_for_its_experts_once(models, chats):
