@@ -35,7 +35,7 @@ class Model:
     adapter: str | None = None
     """A PEFT LoRA adapter to start from. Its rank, alpha and targets apply, and by default its base."""
     rope_factor: float | None = limits(None, 1, 2**16, kw_only=True)
-    """Multiply the model's context length by this, with YaRN. Default: that of --model.adapter, or else 1."""
+    """Multiply the model's length by this, with YaRN or the scaling that it has. Default: --model.adapter's, or 1."""
 
 
 @dataclass

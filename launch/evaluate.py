@@ -97,7 +97,8 @@ def score(argv: Sequence[str], prog: str) -> Any:
     if not rows:
         raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
     if run.rank == 0:
-        print("\n".join(line for line in run.dataset.report if not line.startswith("Using")), file=sys.stderr)
+        left_out = ("Using", *run.origin.rope_lines())  # `trained.start` has printed the latter
+        print("\n".join(line for line in run.dataset.report if not line.startswith(left_out)), file=sys.stderr)
     _check_task(run)
     config.data.max_length = run.dataset.encoder.max_length
     folder = run_folder if run_folder and not config.output_dir else config.folder()

@@ -92,7 +92,7 @@ def start(config: Config) -> Run:
     if run.rank == 0:
         quantised = "" if config.quant.type == "none" else f" in {config.quant.type}"
         used = f"Model: {config.model.name}{quantised}, with {config.model.adapter or 'no adapter'}."
-        print(printable(used), file=sys.stderr)
+        print(printable(used), *run.origin.rope_lines(), sep="\n", file=sys.stderr)
     return run
 
 

@@ -15,7 +15,7 @@ from loratrain.prepare.examples import PLAIN_TEXT, Encoder, Example
 from loratrain.prepare.model_config import text_settings
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.readers import File
-from loratrain.prepare.rope_factor import LENGTH, describe_extension, obstacle
+from loratrain.prepare.rope_factor import LENGTH, obstacle
 from loratrain.prepare.shards import Shards, to_batch
 from loratrain.prepare.sources import Sources
 from loratrain.prepare.splits import hold_out, strata_of
@@ -175,22 +175,20 @@ def _closing_lines(config: Config, splits: dict[str, Rows], tally: Tally, encode
 def _context_lines(origin: Origin, splits: dict[str, Rows], encoder: Encoder) -> list[str]:
     """What --model.rope-factor has done, and the rows that need more of it."""
     config = origin.config
-    lines = []
-    if origin.rope_factor != 1:
-        lines.append(describe_extension(origin.stored_settings, origin.rope_factor))
-        if not config.data.max_length and encoder.max_length < encoder.positions:
-            lines[0] += f" Rows still end at {encoder.max_length:,} tokens, the default of --data.max-length."
+    lines = origin.rope_lines()
+    if origin.rope_factor != 1 and not config.data.max_length and encoder.max_length < encoder.positions:
+        lines.append(f"Rows still end at {encoder.max_length:,} tokens, the default of --data.max-length.")
     if encoder.max_length <= encoder.positions:
         return lines
+    if config.data.stream:
+        return [*lines, past_positions(origin, "a stream's rows may be", encoder.max_length)]
 
     lengths = []
     for rows in splits.values():
         for index in np.flatnonzero(rows.lengths() > encoder.positions).tolist():
             lengths.append(max(len(sequence.tokens) for sequence in rows[index].sequences()))  # a pair is two
     too_long = [length for length in lengths if length > encoder.positions]
-    if config.data.stream:
-        lines.append(past_positions(origin, "a stream's rows may be", encoder.max_length))
-    elif too_long:
+    if too_long:
         unit = "block" if config.objective.joins_rows else "row"
         lines.append(past_positions(origin, f"{len(too_long):,} {unit}(s) are", max(too_long)))
     return lines

@@ -15,7 +15,7 @@ from loratrain.prepare.chat import ChatTemplate, choose_template
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.hub import Repository
 from loratrain.prepare.model_config import check_format, quantisation, stored_format, text_settings
-from loratrain.prepare.rope_factor import LENGTH, with_rope_factor
+from loratrain.prepare.rope_factor import BASE_CONFIG, LENGTH, describe_extension, with_rope_factor
 from loratrain.prepare.scratch import blank_model
 from loratrain.prepare.tokenizer import Tokenizer
 
@@ -66,8 +66,8 @@ class Origin:
         name = model.name or str(blank_model(config.scratch, config.data))
         self.base = Repository(name, "--model.name", model.revision)
         self.stored_settings = read_json(self.base.require("config.json"))
-        if self.adapter and model.rope_factor is None:
-            model.rope_factor = self.about.get("rope_factor")
+        if model.rope_factor is None:
+            model.rope_factor = self._adapters_rope_factor
         self.rope_factor = model.rope_factor or 1.0
         self.settings = with_rope_factor(self.stored_settings, self.rope_factor, model.name or "a model from scratch")
         self.text_settings = text_settings(self.settings)
@@ -117,6 +117,23 @@ class Origin:
         source = self.adapter or self.base
         return source.json(RECORD) or dict(source.json("checkpoint.json").get("result", {}))
 
+    @functools.cached_property
+    def _adapters_rope_factor(self) -> float | None:
+        """None also for a base whose config.json has been replaced by the adapter's, as servers need it."""
+        factor = self.about.get("rope_factor") if self.adapter else None
+        is_in_the_base = factor and self.adapter and self.adapter.json(BASE_CONFIG) == self.stored_settings
+        return None if is_in_the_base else factor
+
+    def rope_lines(self) -> list[str]:
+        """For the user: what --model.rope-factor does to this model."""
+        lines = [describe_extension(self.stored_settings, self.rope_factor)] if self.rope_factor != 1 else []
+        if self._adapters_rope_factor not in (None, self.rope_factor):
+            lines.append(
+                f"notice: the adapter was trained under --model.rope-factor {self._adapters_rope_factor:g}, "
+                f"and now runs under {self.rope_factor:g}. Leave the flag out to keep its own."
+            )
+        return lines
+
     @property
     def rope_factor_since_training(self) -> float:
         """Over the base that training began from. A merged model has that run's factor in its config.json."""
@@ -144,8 +161,8 @@ class Origin:
         other = Repository(data.tokenizer, "--data.tokenizer") if data.tokenizer else None
         as_trained = self.adapter if self.adapter and self.adapter.find("tokenizer.json") else None
         tokenizer = Tokenizer(self.base, other or as_trained)
-        if self.rope_factor != 1:
-            tokenizer.extend_to(self.text_settings[LENGTH])
+        if self.rope_factor != 1 or self._adapters_rope_factor:  # that adapter's tokenizer names its own length
+            tokenizer.set_length(self.text_settings[LENGTH])
 
         tokens = list(lora.tokens)
         source = choose_template(data.chat_template, tokenizer.chat_templates).get("default")

@@ -6,6 +6,7 @@ import math
 from loratrain import InputError
 from loratrain.prepare.model_config import Settings, has_rope, text_settings
 
+BASE_CONFIG = "base_config.json"  # beside an adapter that was trained under a factor: its base's config, extended
 LENGTH = "max_position_embeddings"
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 FULL = "full_attention"
@@ -44,10 +45,11 @@ def describe_extension(settings: Settings, factor: float) -> str:
     """For settings that `with_rope_factor` takes."""
     before, after = text_settings(settings), text_settings(with_rope_factor(settings, factor))
     parameters = full_layers_rope(after)
-    how = KINDS[rope_type(parameters)]
+    kind = rope_type(parameters)
+    how = KINDS[kind] if kind == "yarn" else f"{KINDS[kind]} in place of YaRN"
     if rope_type(full_layers_rope(before)) != "default":
         total = parameters["factor"]
-        how += f", which it has already: its own factor goes from {total / factor:g} to {total:g}"
+        how += f". The model is scaled that way already, and its own factor goes from {total / factor:g} to {total:g}"
     positions = f"from {before[LENGTH]:,} to {after[LENGTH]:,} positions"
     return f"--model.rope-factor {factor:g} takes the model {positions}, by {how}."
 

@@ -87,8 +87,8 @@ class Tokenizer:
             self.model_config["vocab_size"] = max(old_size, vocabulary, highest + 1)
         self.trained_ids = sorted(ids.union(range(old_size, highest)))  # every new row of the table is trained
 
-    def extend_to(self, length: int) -> None:
-        """For a model that has got more positions than its files say."""
+    def set_length(self, length: int) -> None:
+        """For a model that has another number of positions than its files say."""
         self.model_config["max_position_embeddings"] = length
         self.settings = self.settings | {"model_max_length": length}
 

@@ -14,6 +14,7 @@ import transformers
 import loratrain
 from loratrain import InputError, families
 from loratrain.families import read_architecture
+from loratrain.launch import evaluate, merge
 from loratrain.prepare.model_config import text_settings
 from loratrain.prepare.rope_factor import with_rope_factor
 
@@ -201,6 +202,25 @@ def test_eval_and_merge_apply_the_factor_once(run, capsys):
     for folder in (run, "only-merged"):
         metrics = json.loads(command(capsys, "eval", folder, "--only", "val"))
         assert metrics["loss"] == pytest.approx(helpers.curve(run, "val_loss")[-1], rel=1e-5)
+
+
+def test_a_merge_without_the_factor_says_so_and_has_the_bases_length(run, capsys):
+    merge.main([str(run / "adapter"), "--model.rope-factor", "1", "--output-dir", "plain"], "merge")
+    assert "trained under --model.rope-factor 4, and now runs under 1" in capsys.readouterr().err
+    assert config_of("plain")["max_position_embeddings"] == LENGTH
+    assert config_of("plain", "tokenizer_config.json")["model_max_length"] == LENGTH
+
+
+def test_a_base_that_was_given_the_adapters_config_is_not_extended_again(run, short):
+    base = shutil.copytree(short, Path("served").absolute())
+    shutil.copy(run / "adapter" / "base_config.json", base / "config.json")
+    assert_same(our_logits(our_model(base, run / "adapter"), TOKENS), logits_of(their_model(run / "model")))
+
+
+def test_eval_says_once_that_a_models_own_scaling_takes_the_place_of_yarn(models, chats, capsys):
+    evaluate.main(helpers.words([models("llama3"), "--data.path", chats, "--model.rope-factor", 2]), "eval")
+    said = re.findall(r"Llama 3's scaling in place of YaRN.* from 8 to 16", capsys.readouterr().err)
+    assert len(said) == 1
 
 
 @pytest.mark.parametrize(("given", "now"), [([], "1"), (["--model.rope-factor", 3], "3.0")])

@@ -86,6 +86,8 @@ def main(job_file: Path) -> None:
     dtype = _DTYPES[job.get("precision", "fp32")]
     model = _load_model(job, dtype)
     if job.get("loss_columns"):  # on a CPU, its loss holds several tiles of 4,096 x 32,768 logits at once
+        if not hasattr(trl.trainer.utils, "_CHUNKED_LOGPROB_CHUNK_SIZE"):
+            raise RuntimeError("This TRL has no tile size to patch. Choose a peer that is not patched.")
         trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = job["loss_columns"]
     shared = _shared_settings(job, dtype, job_file.parent / "trl")
     if "chosen_ids" in job["rows"][0]:

@@ -19,6 +19,7 @@ from loratrain.plugins.export._formats import FORMATS, Result, refuse_unknown
 from loratrain.plugins.export._formats import register_format as register_format
 from loratrain.prepare.encoding import read_json
 from loratrain.prepare.model_config import stored_format
+from loratrain.prepare.rope_factor import BASE_CONFIG
 from loratrain.prepare.storage import cache_root, write_json
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Export(Plugin):
             with _exports.replacing(run.folder / "adapter", run.log) as folder:
                 _copy_adapter(run, checkpoint, folder)
                 if origin.rope_factor != 1:
-                    write_json(folder / _servers.BASE_CONFIG, origin.settings)
+                    write_json(folder / BASE_CONFIG, origin.settings)
                 describe(folder, origin, encoder, record)
         if "model" in wanted or self.formats or self.gguf_types:
             network = _loading.assemble(run, Hooks(run), checkpoint)

@@ -13,6 +13,7 @@ from loratrain.prepare.encoding import read_json
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.model_config import has_tower, stored_format
 from loratrain.prepare.origin import RECORD, Origin
+from loratrain.prepare.rope_factor import BASE_CONFIG
 from loratrain.prepare.storage import write_json
 from loratrain.redaction import safe_settings
 
@@ -68,7 +69,7 @@ def _model_card(folder: Path, origin: Origin, record: dict[str, Any]) -> str:
     is_whole = has_tower(origin.settings) and not classifies and not (is_adapter and _is_for_text_class(folder))
     if is_whole:
         usage = _usage_with_tower(folder, origin, record, is_adapter)
-    elif (folder / _servers.BASE_CONFIG).exists():  # AutoPeftModel can't hand the base a config
+    elif (folder / BASE_CONFIG).exists():  # AutoPeftModel can't hand the base a config
         model_class = "AutoModelForSequenceClassification" if classifies else "AutoModelForCausalLM"
         usage = _base_then_adapter(folder, origin, record, model_class)
     else:
@@ -128,8 +129,8 @@ def _base_then_adapter(folder: Path, origin: Origin, record: dict[str, Any], mod
     classifies = "head" in record
     code = READ_LABELS if classifies else ""
     options = _base_options(origin)
-    if (folder / _servers.BASE_CONFIG).exists():
-        code += READ_BASE_CONFIG.format(file=_servers.BASE_CONFIG, options=", id2label=names" if classifies else "")
+    if (folder / BASE_CONFIG).exists():
+        code += READ_BASE_CONFIG.format(file=BASE_CONFIG, options=", id2label=names" if classifies else "")
         options += ", config=extended"
     code += LOAD_BASE.format(name=model_class, options=options)
     base_vocabulary = origin.text_settings.get("vocab_size")

@@ -10,8 +10,7 @@ import safetensors
 
 from loratrain import printable
 from loratrain.prepare.encoding import read_json
-
-BASE_CONFIG = "base_config.json"  # beside an adapter whose base --model.rope-factor extended: the config as trained
+from loratrain.prepare.rope_factor import BASE_CONFIG
 
 
 def obstacles(adapter: Path) -> list[str]:
