@@ -303,6 +303,17 @@ def test_the_plan_is_just_above_the_traced_peak_of_a_long_row(name):
 
 
 @pytest.mark.slow
+def test_offloading_saves_as_much_in_the_plan_as_in_the_trace():
+    shape = cut_down(num_hidden_layers=6)
+    kept, offloaded = (
+        trace.trace(trace.Trace(shape, rows=1, tokens=8192, checkpoint_layers="all", offloaded_layers=count))
+        for count in (0, 4)
+    )
+    saved = 3 * 8192 * 4096 * 2  # the last one to be offloaded stays on the card
+    assert [kept[name] - offloaded[name] for name in ("planned_bytes", "peak_bytes")] == [saved, saved]
+
+
+@pytest.mark.slow
 def test_the_longest_row_is_traced_within_the_card(capsys):
     trace.main(words(["--model", cut_down(), "--quant", "nf4", "--longest-row-gb", 6, "--json"]), "trace")
     figures = json.loads(capsys.readouterr().out)

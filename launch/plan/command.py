@@ -45,9 +45,10 @@ def _notices(config: PlanConfig) -> list[str]:
 
 def _lines(found: dict[str, Any]) -> list[str]:
     chosen = found["chosen"]
+    model = found["model"] or "A model from scratch"
     device = found["device"] + (f" ({found['card_bytes'] / GB:.1f} GB)" if found["card_bytes"] else "")
     lines = [
-        f"{found['model']} on {found['ranks']} x {device}: {chosen['precision']}, {chosen['attention']} attention, "
+        f"{model} on {found['ranks']} x {device}: {chosen['precision']}, {chosen['attention']} attention, "
         f"rows of up to {found['row_tokens']:,} tokens.",
         f"{'It fits' if found['fits'] else 'It does not fit, even'} with {_described(chosen, found['layers'])}.",
         "",

@@ -12,7 +12,7 @@ from loratrain.layers import Memory, Setup, offloading
 from loratrain.layers.sublayer import FP32_BYTES
 from loratrain.model import Block
 from loratrain.plugins import Run
-from loratrain.plugins.memory._host import HOLES, LONG_PASS
+from loratrain.plugins.memory._host import HOLES, HOLES_WITHIN_A_BLOCK, LONG_PASS
 from loratrain.plugins.memory._lengths import Lengths
 from loratrain.plugins.memory._plan import GB, Limits, Plan
 from loratrain.plugins.memory._weights import weight_bytes
@@ -231,14 +231,15 @@ class Estimate(Footprint):
         for one in self._shares(self.lengths.held_out_passes(room)):
             moments.append(self.held_out.in_evaluation(one, plan.tile_tokens))
         peak = _highest(moments)
-        # A process that is not ours keeps glibc's settings.
-        if (
-            self.run.device.type == "cpu"
-            and not self.run.owns_process
-            and self.most_tokens(plan.micro_tokens) > LONG_PASS
-        ):
-            return Moment(peak.kept, peak.working + HOLES * peak.total)
-        return peak
+        return Moment(peak.kept, peak.working + self._holes(plan) * peak.total)
+
+    def _holes(self, plan: Plan) -> float:
+        """Between the activations on a CPU, as a share of them."""
+        if self.run.device.type != "cpu" or self.most_tokens(plan.micro_tokens) <= LONG_PASS:
+            return 0
+        if not self.run.owns_process:  # glibc keeps its settings
+            return HOLES
+        return HOLES_WITHIN_A_BLOCK if plan.checkpoint_layers or plan.tile_tokens else 0
 
     def most_tokens(self, micro_tokens: int) -> float:
         """On one rank, in a training pass."""

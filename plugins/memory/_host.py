@@ -10,7 +10,9 @@ MMAP_THRESHOLD = -3
 LARGEST_ON_HEAP = 2**25  # bytes; glibc allows no more
 SMALLEST_MAPPED = 2**22  # below that come the loss's and attention's scratch arrays, which are made all the time
 LONG_PASS = 1536  # tokens, from which the holes in the heap are over a tenth of the peak
-HOLES = 0.4  # of a long pass's activations, as measured at 8,192 tokens, where they are on the heap
+# As shares of a long pass's activations, measured with SmolLM2-135M in fp32.
+HOLES = 0.5  # if all are on the heap
+HOLES_WITHIN_A_BLOCK = 0.15  # if the heap is trimmed after each block that recomputes
 
 
 def release_freed_memory() -> None:
