@@ -58,9 +58,9 @@ class Loader:
     share_prefix: bool
     cost: Callable[[int, int], float]  # of a row, from its tokens and its scored positions
     padded: bool = False  # the network pads each row to the longest, so that is what a row takes of a pass
-    # So many neighbouring ranks get the same passes, and `split` gives each its shard of one.
+    # So many neighbouring ranks get the same passes, and `to_device` then also gives each its shard of one.
     context_parallel: int = dataclasses.field(default=1, kw_only=True)
-    split: Callable[[Batch], Batch] | None = dataclasses.field(default=None, kw_only=True)
+    to_device: Callable[[Batch, torch.device], Batch] = dataclasses.field(default=Batch.to, kw_only=True)
 
     def training(
         self, rows: Rows, batch_size: int, seed: int | None, steps: range, part: tuple[int, int] = (0, 1)
@@ -116,9 +116,7 @@ class Loader:
             else:  # sharded weights are gathered in every pass, so this rank runs a row whose loss counts for nothing
                 cheapest = examples[int(np.argmin(costs))]
                 batch = pack([cheapest], self.share_prefix, weight=0.0)
-            if self.split:
-                batch = self.split(batch)
-            passes.append(batch.to(self.device))
+            passes.append(self.to_device(batch, self.device))
         return Step(examples, passes)
 
     def _sizes_and_costs(self, examples: list[Example], prefix: int) -> tuple[list[int], list[float]]:

@@ -117,13 +117,14 @@ class Trainer:
         started = time.perf_counter()
         units = sum(map(self.task.units, step.examples))  # as a rule the trained tokens, of all ranks
         sums: dict[str, torch.Tensor] = {}
+        group = run.rank // self.config.context_parallel  # ranks that share a batch must draw alike for it
 
         run.model.train()
         with adapters_cast_once(self.shares_casts):
             for number, batch in enumerate(step.passes):  # this rank's micro-batches
                 if self.vote():
                     return None
-                seed_dropout(self.config.seed, run.step, run.rank, number)
+                seed_dropout(self.config.seed, run.step, group, number)
                 backend.begin_pass(last=number == len(step.passes) - 1)
                 outputs = self.task.loss(run.model, batch)  # the forward pass; each output is a sum
                 backend.backward(outputs["loss"] * batch.weight / units, progress.loss_scale or 1.0)

@@ -42,6 +42,9 @@ def split_attention(
         if isinstance(kernel, SharesKeys):  # it keeps k and v as it got them
             keys, values = exchange(k), exchange(v)
             output = _GatherAgain.apply(exchange, kernel.attend(q, keys, values, **options), k, v, keys, values)
+            # Only now, since a saved-tensor hook may have copied them.
+            keys.untyped_storage().resize_(0)
+            values.untyped_storage().resize_(0)
         elif torch.is_grad_enabled():  # it would keep copies, so backward computes attention again too
             output = checkpoint(on_copies, q, k, v, use_reentrant=False, **options)
         else:
@@ -52,10 +55,10 @@ def split_attention(
 
 
 class _GatherAgain(torch.autograd.Function):
-    """Passes attention's output on, and frees the gathered keys and values until just before attention's backward.
+    """Passes attention's output on, and gathers the keys and values again just before attention's backward.
 
-    As FSDP does with weights, it empties their storage and leaves the tensors that autograd has saved. Saved-tensor
-    hooks would displace those of a checkpointed block, which would then keep q and the output.
+    As with FSDP's weights, their storage is empty in between, and autograd keeps the tensors that it has saved.
+    Saved-tensor hooks would displace those of a checkpointed block, which would then keep q and the output.
     """
 
     @staticmethod
@@ -64,8 +67,6 @@ class _GatherAgain(torch.autograd.Function):
     ) -> Tensor:
         ctx.exchange = exchange
         ctx.save_for_backward(k, v, keys, values)
-        keys.untyped_storage().resize_(0)
-        values.untyped_storage().resize_(0)
         return output
 
     @staticmethod

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -94,22 +95,23 @@ def _chunk_sizes(lengths: np.ndarray, ranks: int) -> np.ndarray:
     return np.concatenate([front, back[:, ::-1]], axis=1)
 
 
-def split(group: dist.ProcessGroup, batch: Batch) -> Batch:
-    """Has the ranks of the group compute a batch together. Each of them gives the same one, still on the host.
+def split(group: dist.ProcessGroup, batch: Batch, device: torch.device) -> Batch:
+    """Moves a batch from the host to the device, for the group's ranks to compute together. Each gives the same one.
 
     All will find its loss, so that counts on the first alone. Backward hands the others their part of the gradient.
     """
     weight = batch.weight if group.rank() == 0 else 0.0
-    return dataclasses.replace(batch, weight=weight, shard=ZigzagShard(group, batch))
+    moved = batch.to(device)
+    return dataclasses.replace(moved, weight=weight, shard=ZigzagShard(group, batch, moved))
 
 
 class ZigzagShard:
     """batch.Shard says what this is for."""
 
-    def __init__(self, group: dist.ProcessGroup, batch: Batch) -> None:
+    def __init__(self, group: dist.ProcessGroup, batch: Batch, on_device: Batch) -> None:
         self.group = group
+        self.whole = on_device
         self.zigzag = Zigzag(batch.documents, group.size())
-        self.sizes = len(batch.tokens), len(batch.scored)
         own_tokens = np.flatnonzero(self.zigzag.holders == group.rank())
         self.has_tokens = bool(batch.weight and own_tokens[0] < len(batch.tokens))
         self.tokens = np.minimum(own_tokens, len(batch.tokens) - 1)  # padding repeats the last
@@ -123,10 +125,10 @@ class ZigzagShard:
             self.outputs = self.scored = np.zeros(1, np.int64)
 
     def own_part(self, batch: Batch) -> Batch:
-        if (len(batch.tokens), len(batch.scored)) != self.sizes:
+        if not _laid_out_alike(batch, self.whole):
             raise InputError(
-                "A task has changed how many tokens or scored positions a batch has, which --context-parallel had "
-                "split already. Change the examples in Task.steps, and pack them with run.loader.step."
+                "A task has replaced the documents or the scored positions of a batch, which --context-parallel had "
+                "split by them. Change the examples in Task.steps, and pack them with run.loader.step."
             )
         shares = self.zigzag.shares[:, self.group.rank()]
         rows = Documents.of(shares[shares > 0].tolist(), np.array(self.zigzag.key_lengths)[shares > 0].tolist())
@@ -146,6 +148,12 @@ class ZigzagShard:
     def gather(self, batch: Batch, outputs: Tensor) -> Tensor:
         wanted = [np.arange(len(self.scored_holders))] * self.group.size()
         return Exchange(self.group, self.scored_holders, wanted, batch.tensor)(outputs)
+
+
+def _laid_out_alike(batch: Batch, other: Batch) -> bool:
+    """Tensors count by identity, since comparing their values would wait for the device."""
+    ours, theirs = batch.documents, other.documents
+    return batch.scored is other.scored and ours.lengths == theirs.lengths and ours.key_index is theirs.key_index
 
 
 @dataclass

@@ -52,7 +52,7 @@ def _unsplittable_layer(family: str, mixers: Sequence[Mixer]) -> str | None:
     for layer, mixer in enumerate(mixers):
         if not mixer.can_split():
             kind = type(mixer).__name__
-            return f"of {family}: its layer {layer}, a {kind}, needs a whole row on one rank. Leave the flag out."
+            return f"of {family}: its layer {layer} ({kind}) needs a whole row on one rank. Leave the flag out."
     return None
 
 
@@ -70,9 +70,9 @@ def check_model(config: Config, model: Any) -> None:
 def splitting(loader: Loader, ranks: int) -> Loader:
     """The loader, with each pass split over so many neighbouring ranks, which as a rule share a node.
 
-    All ranks must call this. Even all of them get a new group, whose collectives need no order against the backend's.
+    All ranks must call this. The group is always a new one, so that keys don't queue behind the backend's collectives.
     """
     if ranks == 1:
         return loader
     group, _ = dist.new_subgroups(ranks, timeout=PATIENCE)
-    return dataclasses.replace(loader, context_parallel=ranks, split=functools.partial(zigzag.split, group))
+    return dataclasses.replace(loader, context_parallel=ranks, to_device=functools.partial(zigzag.split, group))

@@ -8,6 +8,7 @@ LIBRARY is fake_cuda.cpp, built. It must be loaded before torch is.
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import json
 import runpy
 import sys
@@ -134,9 +135,10 @@ def whole_step(flags, attention="flash", kernels=True, plant=None, split=False):
     trainer.folder.claim()
     trainer.load(None)
     trainer.hook("on_start")
+    to_device = data.Batch.to
     if split:  # as the first of two ranks. Fake tensors have no values to exchange
         torch.distributed.all_to_all_single = lambda incoming, outgoing, *_: incoming[:0].copy_(outgoing[:0])
-        trainer.run.loader.split = lambda batch: zigzag.split(mock.Mock(rank=lambda: 0, size=lambda: 2), batch)
+        to_device = functools.partial(zigzag.split, mock.Mock(rank=lambda: 0, size=lambda: 2))
     step = next(step for step in trainer.steps() if step is not data.NOT_YET)
     move_to_card(trainer, attention, kernels)
     if plant:
@@ -144,7 +146,7 @@ def whole_step(flags, attention="flash", kernels=True, plant=None, split=False):
     for _ in range(2):  # the first may still make what lasts, such as the optimizer's state
         card = Card()
         with card, launching.intercepted(card.launch):
-            trainer.train_step(dataclasses.replace(step, passes=[batch.to(CARD) for batch in step.passes]))
+            trainer.train_step(dataclasses.replace(step, passes=[to_device(batch, CARD) for batch in step.passes]))
     trainer.run.cleanup.close()
     found = {"passes": len(step.passes), "waits": card.waits, "strays": card.strays, "kernels": sorted(card.kernels)}
     return found | {"pinned": len(card.pinned)}

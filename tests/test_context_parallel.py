@@ -23,6 +23,7 @@ from loratrain.fused import sdpa
 from loratrain.layers import Attention, Setup, zigzag
 from loratrain.layers.exchange import Exchange
 from loratrain.layers.zigzag import Zigzag
+from loratrain.model import Decoder
 from loratrain.plugins import _context_parallel
 
 import helpers
@@ -58,7 +59,7 @@ def split_gradients(model, batch, ranks):
     copies = [copy.deepcopy(model) for _ in range(ranks)]
 
     def one_pass(group):
-        own, split = copies[group.rank()], zigzag.split(group, batch)
+        own, split = copies[group.rank()], zigzag.split(group, batch, CPU)
         scores = own.train()(split)
         ((scores * torch.linspace(0.5, 1.5, len(scores))).sum() * split.weight).backward()
         return scores.detach(), {name: weight.grad for name, weight in own.named_parameters() if weight.requires_grad}
@@ -152,15 +153,34 @@ def test_every_rank_gets_the_logits_of_a_batch_as_a_task_has_changed_it(adapted)
     model = adapted().eval()
     changes = {"tokens": SHARED.tokens.flip(0), "temperature": 2.0}
     expected = model(dataclasses.replace(SHARED, **changes), logits=True)
+    one_document = Documents.of([len(SHARED.tokens)], [len(SHARED.tokens)])
 
     def logits(group):
-        split = zigzag.split(group, SHARED)
-        with pytest.raises(InputError, match="changed how many tokens or scored positions"):
-            model(dataclasses.replace(split, scored=split.scored[1:]))
+        split = zigzag.split(group, SHARED, CPU)
+        for layout in ({"scored": split.scored - 1}, {"documents": one_document}):
+            with pytest.raises(InputError, match="replaced the documents or the scored positions"):
+                model(dataclasses.replace(split, **layout))
         return model(dataclasses.replace(split, **changes), logits=True).detach()
 
     for of_rank in on_ranks(2, logits):
         torch.testing.assert_close(of_rank, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_task_may_copy_what_autograd_saves(adapted):
+    """As torch's save_on_cpu does on a card."""
+
+    def copied(x):
+        assert x.untyped_storage().nbytes() or not x.numel(), "reading it would crash"
+        return x.clone()
+
+    class Copying(Decoder):
+        def forward(self, *arguments):
+            with torch.autograd.graph.saved_tensors_hooks(copied, lambda x: x):
+                return super().forward(*arguments)
+
+    model = adapted()
+    model.__class__ = Copying
+    assert_close(split_gradients(model, SHARED, 2), gradients(adapted(), SHARED))
 
 
 # --- What a rank holds and does ---
@@ -179,7 +199,7 @@ def test_no_layer_keeps_what_it_has_gathered(adapted, flash_on_a_cpu, attention)
         return sum({held.data_ptr(): held.nbytes() for held in saved if held.data_ptr() not in weights}.values())
 
     model = adapted(attention=attention)
-    assert max(on_ranks(4, lambda group: kept(model, zigzag.split(group, batch)))) <= 0.255 * kept(model, batch)
+    assert max(on_ranks(4, lambda group: kept(model, zigzag.split(group, batch, CPU)))) <= 0.255 * kept(model, batch)
 
 
 def pairs(documents, window):
@@ -244,8 +264,8 @@ def test_a_group_gets_the_same_passes_of_micro_tokens_for_each_rank():
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [
-        ("lfm2", "", "of lfm2: its layer 0, a GatedConvolution,"),
-        ("qwen3_5", "", "of qwen3_5: its layer 0, a GatedDelta,"),
+        ("lfm2", "", r"of lfm2: its layer 0 \(GatedConvolution\)"),
+        ("qwen3_5", "", r"of qwen3_5: its layer 0 \(GatedDelta\)"),
         ("llama", "--backend deepspeed", "under --backend deepspeed. Use --backend ddp or fsdp"),
         ("llama", "--task grpo --grpo.reward reward.py", "for --task grpo"),
         ("llama", "--task ppo --ppo.reward reward.py", "for --task ppo"),
@@ -268,7 +288,7 @@ def test_so_is_a_model_that_a_plugin_has_changed(adapted):
     config, model = parse(words(["--context-parallel", 2])), adapted()
     _context_parallel.check_model(config, model)
     model.blocks[1].attention.__class__ = OwnKernel
-    with pytest.raises(InputError, match="its layer 1, a OwnKernel"):
+    with pytest.raises(InputError, match=r"its layer 1 \(OwnKernel\)"):
         _context_parallel.check_model(config, model)
     model.forward = print
     with pytest.raises(InputError, match="whose forward a plugin has replaced"):

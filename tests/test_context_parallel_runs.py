@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 # Without this, a run that split nothing would pass every test.
 COUNTER = """
+import torch
 from loratrain.backends.ranks import from_all_ranks
 from loratrain.plugins import Plugin
 
@@ -24,6 +25,7 @@ class Counter(Plugin):
 
     def on_pass(self, run, batch, outputs):
         run.result.setdefault("passes", []).extend(from_all_ranks([self.computed, len(batch.tokens)]))
+        run.result["seeds"] = from_all_ranks(torch.initial_seed())
 """
 VARIANTS = {
     "fsdp": "--backend fsdp",
@@ -148,6 +150,11 @@ def test_so_do_other_tasks_families_and_strategies(runs, wider, case):
 def test_a_stream_gives_what_it_gives_the_same_ranks_unsplit(runs, two):
     split, unsplit = (curve(runs.folder / f"{ranks} llama sft stream", "grad_norm") for ranks in "21")
     np.testing.assert_allclose(split, unsplit, rtol=1e-4)
+
+
+def test_a_task_draws_the_same_random_numbers_on_the_ranks_of_a_group(runs, four):
+    seeds = result(runs.folder / ON_FOUR[2])["seeds"]
+    assert seeds[0] == seeds[1] != seeds[2] == seeds[3]
 
 
 def test_some_rank_had_no_token(runs, four):

@@ -130,6 +130,7 @@ def test_bayesian_search_comes_nearer_than_random_search():
         ("method: grid\nparameters: {optim.rl: {values: [1, 2]}}", "Unknown setting optim.rl. Did you mean optim.lr"),
         ("method: grid\nparameters: {seed: {min: 0, max: 99999999}}", "the limit is 10,000"),
         ("method: grid\nmetric: {name: test_loss}\nparameters: {seed: {values: [1, 2]}}", "Raise --split.test"),
+        ("method: grid\nparameters: {context_parallel: {value: 2}}", "Add --ranks 2"),
     ],
 )
 def test_a_wrong_file_is_refused_before_any_trial(tiny, capsys, text, message):

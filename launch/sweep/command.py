@@ -136,6 +136,9 @@ class Sweep:
             sections_vary = "task" in space.parameters or "plugins" in space.parameters  # another trial may know it
             if str(error).startswith("Unknown setting") and not sections_vary:
                 raise InputError(f"{self.options.file}: {error}") from None
+        together = self.config.context_parallel
+        if self.options.ranks % together and "context_parallel" not in space.varied:
+            raise InputError(f"--context-parallel {together} must divide each trial's ranks. Add --ranks {together}.")
         self._find_score()
         for notice in space.notices:
             print(f"notice: {notice}")
