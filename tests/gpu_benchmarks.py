@@ -6,6 +6,7 @@ import gc
 import gzip
 import json
 import random
+import re
 import shutil
 import time
 
@@ -13,6 +14,7 @@ import peft
 import torch
 import transformers
 
+from loratrain import InputError
 from loratrain.launch.bench.measure import run_loratrain
 
 import helpers
@@ -21,6 +23,7 @@ SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 SIZES += ("num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
     "Llama-3.1-8B": ("llama", 128256, 4096, 14336, 32, 32, 8, False),
+    "Llama-3.1-8B with a window": ("mistral", 128256, 4096, 14336, 32, 32, 8, False),
     "Qwen2.5-0.5B": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
     "tiny": ("qwen2", 400, 64, 128, 2, 4, 2, True),
 }
@@ -86,6 +89,11 @@ class Benchmarks:
                 "card triton",
                 functools.partial(self.ours, name, "compiled", *without, "on"),
             ),
+            (
+                "benchmark of the longest row",
+                "flash bitsandbytes",
+                functools.partial(self.longest_row, "Llama-3.1-8B with a window"),
+            ),
         ]
 
     def flags(self, name):
@@ -105,12 +113,24 @@ class Benchmarks:
     def long_row(self, name, *more):
         """QLoRA in tiles, on one row a step. The second step is timed."""
         tokens = LONG_ROW if self.device == "cuda" else 512
+        return self.one_row_a_step(name, tokens, 2, "--checkpoint-layers", "all", "--tile-tokens", tokens // 4, *more)
+
+    def longest_row(self, name, too_long=2**21, *more):
+        """The one that a refusal names. A window takes the same memory, and spares it a quarter of an hour."""
+        try:
+            return self.one_row_a_step(name, too_long, 1, *more)
+        except InputError as refusal:
+            (tokens,) = re.findall(r"--data.max-length (\d+)", str(refusal))
+        return self.one_row_a_step(name, int(tokens), 1, *more)
+
+    def one_row_a_step(self, name, tokens, steps, *more):
         chance = random.Random(0)
-        rows = [{"text": " ".join(chance.choices(helpers.WORDS, k=tokens))} for _ in range(2)]
+        rows = [{"text": " ".join(chance.choices(helpers.WORDS, k=tokens))} for _ in range(steps)]
         file = helpers.write_rows(self.scratch / "long-rows.jsonl", rows)
-        flags = ["--data.path", file, "--data.max-length", tokens, "--batch-size", 1, "--quant.type", "nf4"]
-        flags += ["--checkpoint-layers", "all", "--tile-tokens", tokens // 4, "--fresh", *more]
-        return {"tokens": tokens} | self.measure(name, self.scratch / f"{name}-long-row", flags, [], warm_steps=1)
+        flags = ["--data.path", file, "--data.max-length", tokens, "--batch-size", 1, "--quant.type", "nf4", "--fresh"]
+        run = self.scratch / f"{name}-long-row"
+        figures = self.measure(name, run, [*flags, *more], [], warm_steps=steps - 1)
+        return {"tokens": helpers.curve(run, "tokens")[-1]} | figures
 
     def ours(self, name, variant, *more, warm_steps=WARM_STEPS):
         run = self.scratch / f"{name}-{variant}"
