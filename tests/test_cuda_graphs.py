@@ -107,6 +107,8 @@ def test_a_run_is_replayed_on_the_same_curve_or_told_what_it_lacks(tiny, monkeyp
     monkeypatch.setattr(tuning.Tuner, "attention", lambda self, deterministic: "flash")
     with pytest.raises(InputError, match=r"needs --lora\.dropout 0"):
         train_here(*flags, "--lora.dropout", 0.1)
+    with pytest.raises(InputError, match="needs --tile-tokens 0"):
+        train_here(*flags, "--tile-tokens", 8)
     monkeypatch.setattr(Attention, "can_be_replayed", Mixer.can_be_replayed)  # like a plugin's, which doesn't say
     run = train_here(*flags)
     assert result(run)["cuda_graphs"]["replayed_passes"] == 3

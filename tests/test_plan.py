@@ -74,6 +74,15 @@ def test_longer_rows_get_checkpointing_then_tiles_then_offloading_and_no_more_th
         assert not need.fits(plan._replace(**{setting: getattr(plan, setting) - 1}), limits)
 
 
+def test_no_tiles_are_named_for_rows_that_are_shorter_than_any(qlora):
+    flags = [*qlora, "--data.max-length", 1000, "--memory.limit-gb"]
+    refused = planned(*flags, 1)
+    tightest = planned(*flags, (refused["peak_bytes"] + 1) / GB)
+    assert (refused["fits"], tightest["fits"]) == (False, True)
+    for plan in map(settings_of, (refused, tightest)):
+        assert (plan.tile_tokens, bool(plan.offloaded_layers)) == (0, True)
+
+
 def test_what_the_user_has_set_stays(qlora):
     long = [*qlora, "--data.max-length", 12000]
     assert settings_of(planned(*long, "--tile-tokens", 3000, "--micro-tokens", 777))[::2] == (777, 3000)
@@ -242,6 +251,25 @@ def test_it_answers_in_words_and_with_an_exit_status(qlora, capsys):
     assert sum(found["bytes"].values()) == pytest.approx(found["peak_bytes"], abs=6)
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--model.rope-factor 2", "262,144"),
+        ("--without memory", "training won't make"),
+        ("--card t4 --precision bf16", "has no bf16"),
+        ("--task dpo", "4,096 tokens in 2 sequences"),
+    ],
+)
+def test_it_says_what_a_flag_does_to_the_answer(qlora, capsys, flags, expected):
+    command.main(words([*qlora, *flags.split()]), "loratrain plan")
+    assert expected in "".join(capsys.readouterr())
+
+
+def test_a_step_takes_as_long_as_its_busiest_rank(qlora):
+    one, three = (planned(*qlora, "--batch-size", 4, "--ranks", n)["time"]["step_seconds"] for n in (1, 3))
+    assert three == pytest.approx(one / 2)
+
+
 @pytest.mark.parametrize("task", ["pretrain", "ppo", "classification", "regression", "reward"])
 def test_each_task_is_planned_from_a_folder_with_only_a_config(llama, task):
     Path("model").mkdir()
@@ -259,6 +287,7 @@ def test_each_task_is_planned_from_a_folder_with_only_a_config(llama, task):
         ("--ranks 3 --context-parallel 2", "must divide"),
         ("--card t4 --speed.attention flash", "Ampere"),
         ("--card-gb 0", "at least 1"),
+        ("--memory.limit-gb 70", "more than the 7.5 GB"),
         ("--data.max-length 99999999", "at most"),
         ("--task grpo --data.max-length 100", "leaves no prompt"),
     ],
@@ -300,6 +329,14 @@ def test_the_plan_is_just_above_the_traced_peak_of_a_long_row(name):
         settings = {"checkpoint_layers": checkpointed, "offloaded_layers": offloaded, "tile_tokens": tokens // 3}
         figures = trace.trace(trace.Trace(shape, rows=1, tokens=tokens, quant="nf4", **settings))
         assert 0.98 < figures["planned_bytes"] / figures["peak_bytes"] < 1.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile_tokens", [0, 8192])
+def test_the_plan_is_above_the_traced_peak_with_a_t4s_attention(tile_tokens):
+    settings = {"attention": "sdpa", "precision": "fp16", "checkpoint_layers": "all", "tile_tokens": tile_tokens}
+    figures = trace.trace(trace.Trace(cut_down(num_hidden_layers=3), rows=1, tokens=40000, quant="nf4", **settings))
+    assert 1 < figures["planned_bytes"] / figures["peak_bytes"] < 1.2
 
 
 @pytest.mark.slow

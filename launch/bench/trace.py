@@ -43,7 +43,7 @@ MOST_TOKENS = 2**24  # the batch's token numbers are real
 class Trace:
     """Trace a pass on tensors that have shapes and no values: launches, bytes moved, estimated time, peak memory.
 
-    It needs no weights, no GPU and no Triton. Attention is flash attention.
+    It needs no weights, no GPU and no Triton.
     """
 
     model: str | None = None
@@ -80,6 +80,8 @@ class Trace:
     """How many of the checkpointed layers keep their input in host memory."""
     longest_row_gb: float | None = None
     """Trace the longest row that `loratrain plan` finds for a card of so many GB (10^9 bytes), with its settings."""
+    attention: Literal["flash", "sdpa"] = "flash"
+    """sdpa is what a card before Ampere has, such as a T4."""
 
 
 def read_config(model: str | None) -> tuple[Settings, str]:
@@ -159,7 +161,7 @@ def trace(bench: Trace) -> dict[str, Any]:
     checkpointed = shape.layers if bench.checkpoint_layers == "all" else min(shape.layers, bench.checkpoint_layers)
     model = weightless_model(run, settings)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    run.attention = "flash"
+    run.attention = bench.attention
     run.adapter_weights = sum(weight.numel() for weight in trained)
     run.kernels = frozenset(tuning.useful_kernels(model) if bench.kernels == "triton" else ())
     model.configure(dtype=run.dtype, fast=True, attention=run.attention, checkpoint_layers=checkpointed)
@@ -207,6 +209,7 @@ def trace_longest_row(bench: Trace) -> dict[str, Any]:
         "quant.type": bench.quant,
         "precision": bench.precision,
         "speed.kernels": bench.kernels,
+        "speed.attention": bench.attention,
     }
     config = parse([f"{key}={value}" for key, value in flags.items()], base=PlanConfig)
     run = weightless.set_up(config)

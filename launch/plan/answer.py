@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from loratrain import cores
+from loratrain import InputError, cores
 from loratrain.launch.plan import timing
 from loratrain.launch.plan.cards import CUDA_CONTEXT_BYTES
 from loratrain.launch.plan.settings import PlanConfig
@@ -31,6 +31,11 @@ def need_and_limits(run: Run, config: PlanConfig) -> tuple[Estimate, Limits]:
         free = config.host_gb * GB / ranks - in_use if config.host_gb else free_host_bytes() / ranks
         return Estimate(run, in_use), plugin.limits_for(run, in_use, free, math.inf, ranks)
     free = config.the_card().bytes - CUDA_CONTEXT_BYTES
+    if plugin.limit_gb and plugin.limit_gb * GB > free:
+        raise InputError(
+            f"--memory.limit-gb {plugin.limit_gb:g} is more than the {free / GB:.1f} GB that this card has free. "
+            "Lower it, or give another --card or --card-gb."
+        )
     free_on_host = max(0, config.host_gb * GB / ranks - RANK_ON_HOST_BYTES) if config.host_gb else math.inf
     return Estimate(run, 0), plugin.limits_for(run, 0, free, free_on_host, ranks)
 
@@ -59,6 +64,7 @@ def answer(run: Run, config: PlanConfig) -> dict[str, Any]:
         "card_bytes": round(config.the_card().bytes) if on_card else None,
         "ranks": run.world_size,
         "row_tokens": need.lengths.longest_of_all,
+        "sequences_in_row": need.lengths.sequences,
         "chosen": {"precision": precision, "attention": run.attention} | plan._asdict(),
         "layers": run.architecture.layers,
         "bytes": {name: round(size) for name, size in parts.items()},
@@ -91,7 +97,8 @@ def _longest(need: Estimate, limits: Limits, length: int) -> dict[str, Any] | No
 
 def _time(run: Run, config: PlanConfig, plan: Plan) -> dict[str, Any]:
     card = config.the_card()
-    usual = card.fp32_teraflops if run.dtype == torch.float32 else card.teraflops
+    has_tensor_cores = run.dtype == torch.float16 or (run.dtype == torch.bfloat16 and card.is_ampere_or_newer)
+    usual = card.teraflops if has_tensor_cores else card.fp32_teraflops
     if run.device.type == "cpu":
         usual = TERAFLOPS_PER_CORE * cores() / config.ranks_on_a_node()
     teraflops = config.teraflops or usual
@@ -99,6 +106,7 @@ def _time(run: Run, config: PlanConfig, plan: Plan) -> dict[str, Any]:
     steps = run.total_steps if config.max_steps or (config.data.path and not config.data.stream) else None
     return {
         "step_seconds": seconds,
+        "rows_in_step": timing.rows_in_step(run),
         "steps": steps,
         "seconds": steps * seconds if steps else None,
         "teraflops": teraflops,

@@ -17,7 +17,7 @@ DOES_NOT_FIT = 3  # the exit status
 PARTS = {
     "base": "The base's weights",
     "trained": "Adapters, gradients, optimizer",
-    "reserved": "The task's cache and head",
+    "reserved": "Sampling cache, trained head",
     "kept": "Activations kept for backward",
     "working": "Working memory",
     "runtime": "Libraries",
@@ -40,27 +40,34 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 def _notices(config: PlanConfig) -> list[str]:
     unused = [key for key in ("card", "card_gb") if key in config.given and config.device == "cpu"]
-    return [f"{flag(key)} has no effect: --device is cpu." for key in unused]
+    notices = [f"{flag(key)} has no effect: --device is cpu." for key in unused]
+    if "memory" in config.without:
+        notices.append("these settings are the memory plugin's choice, which training won't make --without memory.")
+    if config.device != "cpu" and config.precision == "bf16" and not config.the_card().is_ampere_or_newer:
+        notices.append(f"a {config.card} has no bf16, and the plan leaves out attention's copies in fp32. Use fp16.")
+    return notices
 
 
 def _lines(found: dict[str, Any]) -> list[str]:
     chosen = found["chosen"]
     model = found["model"] or "A model from scratch"
     device = found["device"] + (f" ({found['card_bytes'] / GB:.1f} GB)" if found["card_bytes"] else "")
+    sequences = found["sequences_in_row"]
     lines = [
         f"{model} on {found['ranks']} x {device}: {chosen['precision']}, {chosen['attention']} attention, "
-        f"rows of up to {found['row_tokens']:,} tokens.",
+        f"rows of up to {found['row_tokens']:,} tokens{f' in {sequences} sequences' if sequences > 1 else ''}.",
         f"{'It fits' if found['fits'] else 'It does not fit, even'} with {_described(chosen, found['layers'])}.",
-        "",
-        f"{'Estimated peak of a rank':34}{'GB':>8}",
     ]
+    if found["row_tokens"] > chosen["micro_tokens"]:
+        lines.append("A row that is longer than a pass is not cut: it gets a pass of its own.")
+    lines += ["", f"{'Estimated peak of a rank':34}{'GB':>8}"]
     lines += [f"  {PARTS[name]:32}{size / GB:8.2f}" for name, size in found["bytes"].items() if size]
     lines.append(f"  {'All':32}{found['peak_bytes'] / GB:8.2f} of {found['limit_bytes'] / GB:.2f} that a plan may use")
     if found["host_bytes"]:
         limit = "" if found["host_limit_bytes"] is None else f" of {found['host_limit_bytes'] / GB:.2f}"
         lines.append(f"  {'Offloaded to the host':32}{found['host_bytes'] / GB:8.2f}{limit}")
 
-    lines += ["", *_longest_row(found["longest_row"], found["layers"])]
+    lines += ["", *_longest_row(found["longest_row"], sequences, found["layers"])]
     if found["fits"]:
         return [*lines, *_time(found["time"])]
     return [*lines, f"{found['shortfall']} What would help:", *(f"  {remedy}" for remedy in found["remedies"])]
@@ -70,10 +77,11 @@ def _described(chosen: dict[str, Any], layers: int) -> str:
     return Plan(*(chosen[name] for name in Plan._fields)).describe(layers)
 
 
-def _longest_row(row: dict[str, Any] | None, layers: int) -> list[str]:
+def _longest_row(row: dict[str, Any] | None, sequences: int, layers: int) -> list[str]:
     if row is None:
         return ["No row fits, however short."]
-    lines = [f"Longest row: {row['tokens']:,} tokens, with {_described(row['chosen'], layers)}."]
+    each = f" in each of {sequences} sequences" if sequences > 1 else ""
+    lines = [f"Longest row: {row['tokens']:,} tokens{each}, with {_described(row['chosen'], layers)}."]
     if row["host_bytes"]:
         lines.append(f"  That takes {row['host_bytes'] / GB:.1f} GB of host memory for each rank.")
     if row["to_extend"]:
@@ -89,6 +97,7 @@ def _time(time: dict[str, Any]) -> list[str]:
     if time["host_link_gb_per_s"]:
         assumed += f" and {time['host_link_gb_per_s']:g} GB/s to the host"
     return [
-        f"Estimated time: {time['step_seconds']:,.2f} s a step{total}.",
-        f"  That assumes {assumed}. It leaves out sampling, validation and traffic between ranks.",
+        f"Estimated time: {time['step_seconds']:,.2f} s for a step of {time['rows_in_step']:,} row(s){total}.",
+        f"  That assumes {assumed}.",
+        "  It leaves out sampling, a reference's passes, validation and traffic between ranks.",
     ]

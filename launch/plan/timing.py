@@ -1,5 +1,7 @@
 """A step's estimated time: its FLOPs at an assumed rate, or its copies to the host if those take longer."""
 
+import math
+
 import numpy as np
 
 from loratrain.plugins import Run
@@ -33,18 +35,22 @@ def _keys_seen(lengths: np.ndarray, window: int) -> float:
     return float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
 
 
+def rows_in_step(run: Run) -> int:
+    return min(run.config.batch_size, len(run.dataset.train)) * run.task.growth[0]
+
+
 def sequences_in_step(run: Run) -> int:
-    rows = min(run.config.batch_size, len(run.dataset.train))
-    return rows * run.task.growth[0] * run.task.sequences_per_example
+    return rows_in_step(run) * run.task.sequences_per_example
 
 
 def step_seconds(run: Run, plan: Plan, flops_per_s: float, host_bytes_per_s: float) -> float:
     """Leaves out sampling, a reference's passes, validation, and what the ranks send each other."""
     config, task = run.config, run.task
     lengths = (run.dataset.train.lengths() + task.growth[1]) / task.sequences_per_example
-    rows = sequences_in_step(run) // task.sequences_per_example
-    busy_ranks = min(run.world_size, rows * config.context_parallel)
+    rows = rows_in_step(run)
+    groups = run.world_size // config.context_parallel
+    busiest_share = math.ceil(rows / groups) / rows / config.context_parallel  # rows are dealt whole
     computing = step_flops(run, plan, lengths) / flops_per_s
     offloaded = plan.offloaded_layers * run.architecture.width * run.dtype.itemsize  # for each token
     copying = 2 * offloaded * lengths.mean() * sequences_in_step(run) / host_bytes_per_s
-    return float(max(computing, copying) / busy_ranks)
+    return float(max(computing, copying) * busiest_share)

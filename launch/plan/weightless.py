@@ -153,7 +153,9 @@ def _full_rows(run: Run) -> Dataset:
     source = Prepared(shards, content="", tally=Tally(), remarks=[])
     rows = Rows(source, np.zeros(config.batch_size, int))
     none = Rows(source, np.zeros(0, int))
-    report = [past_positions(run.origin, "the rows are", max_length)] if max_length > positions else []
+    report = run.origin.rope_lines()
+    if max_length > positions:
+        report.append(past_positions(run.origin, "the rows are", max_length))
     encoder: Any = _NoEncoder(max_length)
     return Dataset(rows, val=none, test=none, encoder=encoder, report=report)
 

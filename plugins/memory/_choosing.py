@@ -26,12 +26,19 @@ def choose(need: Estimate, limits: Limits) -> Plan | None:
         if count >= plan.offloaded_layers and need.fits(lighter, limits):
             plan = lighter
             break
+    plan = without_needless_tiles(need, plan)
     # Where one long row sets the peak, the short ones need not go in small passes. They stay within one tile.
     for size in pass_sizes(run, need.prefix):
         longer = plan._replace(micro_tokens=size)
         if size <= (plan.tile_tokens or size) and size > plan.micro_tokens and need.fits(longer, limits):
             return longer
     return plan
+
+
+def without_needless_tiles(need: Estimate, plan: Plan) -> Plan:
+    """Offloading is tried with tiles, which do nothing for a pass that is shorter than one."""
+    untiled = plan._replace(tile_tokens=tile_sizes(need.run)[0])
+    return untiled if need.peak(*untiled) <= need.peak(*plan) else plan
 
 
 def plans(run: Run, prefix: int) -> list[Plan]:

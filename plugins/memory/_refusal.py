@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 def leanest(need: Estimate, limits: Limits) -> Plan:
     """The plan that takes the least of the device, within the host's limit if any is."""
     plans = _choosing.plans(need.run, need.prefix)
-    return min(plans, key=lambda plan: (max(need.host_peak(plan), limits.host), need.peak(*plan)))
+    plan = min(plans, key=lambda plan: (max(need.host_peak(plan), limits.host), need.peak(*plan)))
+    return _choosing.without_needless_tiles(need, plan)
 
 
 def shortfall(need: Estimate, limits: Limits) -> str:
