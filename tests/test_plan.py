@@ -257,6 +257,7 @@ def test_it_answers_in_words_and_with_an_exit_status(qlora, capsys):
         ("--model.rope-factor 2", "262,144"),
         ("--without memory", "training won't make"),
         ("--card t4 --precision bf16", "has no bf16"),
+        ("--batch-size 1 --data.max-length 64", "bound by launching"),
         ("--task dpo", "4,096 tokens in 2 sequences"),
     ],
 )

@@ -14,6 +14,7 @@ from loratrain.launch.plan.settings import PlanConfig
 from loratrain.plugins.memory._plan import GB, Plan
 
 DOES_NOT_FIT = 3  # the exit status
+SMALL_STEP_SECONDS = 0.1  # about what launching one pass's kernels takes
 PARTS = {
     "base": "The base's weights",
     "trained": "Adapters, gradients, optimizer",
@@ -96,8 +97,11 @@ def _time(time: dict[str, Any]) -> list[str]:
     assumed = f"{time['teraflops']:g} TFLOP/s on each rank"
     if time["host_link_gb_per_s"]:
         assumed += f" and {time['host_link_gb_per_s']:g} GB/s to the host"
-    return [
+    lines = [
         f"Estimated time: {time['step_seconds']:,.2f} s for a step of {time['rows_in_step']:,} row(s){total}.",
         f"  That assumes {assumed}.",
         "  It leaves out sampling, a reference's passes, validation and traffic between ranks.",
     ]
+    if time["step_seconds"] < SMALL_STEP_SECONDS:
+        lines.append("  Expect more: so small a step is bound by launching kernels, which is not counted.")
+    return lines
