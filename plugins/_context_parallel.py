@@ -12,6 +12,7 @@ from loratrain.backends.ranks import PATIENCE
 from loratrain.config import Config
 from loratrain.data import Loader
 from loratrain.layers import Mixer, zigzag
+from loratrain.layers.tiling import has_forward_of
 from loratrain.model import Architecture, Decoder
 from loratrain.plugins.cuda_graphs import CudaGraphs
 from loratrain.plugins.transformers import Transformers
@@ -61,7 +62,7 @@ def check_model(config: Config, model: Any) -> None:
     if config.context_parallel == 1:
         return
     reason: str | None = "of a model whose forward a plugin has replaced. Leave one of them out."
-    if type(model).forward is Decoder.forward and "forward" not in vars(model):
+    if has_forward_of(Decoder, model):
         reason = _unsplittable_layer(model.shape.family, [block.attention for block in model.blocks])
     if reason:
         raise InputError(f"--context-parallel {config.context_parallel} can't split rows {reason}")

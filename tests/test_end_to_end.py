@@ -170,6 +170,7 @@ def test_the_gpu_script_in_rehearsal_from_the_wheels_that_it_gathers():
     assert (done.returncode, failed) == (1, ["fp32", "eager attention"]), done.stdout[-6000:]
     for name in ("kernels nf4 bf16", "generation", "resume", "dpo", "grpo", "sliding windows", "long shared prefix"):
         assert results[name]["outcome"] == "passed"
-    assert results["tiles and offloading"]["outcome"] == results["benchmark tiny long row"]["outcome"] == "passed"
+    for name in ("tiles and offloading", "benchmark tiny long row, offloaded"):
+        assert results[name]["outcome"] == "passed"
     assert results["benchmark tiny QLoRA against PEFT"]["figures"]["times_peft"] > 0
     assert "aten::mm" in Path("figures/profile-tiny-QLoRA.txt").read_text()

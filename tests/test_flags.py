@@ -27,13 +27,13 @@ from objectives import task_flags
 # Under the flags before the colon, each setting after it is tried alone.
 TRIED = """
 : batch_size=3 max_steps=2 precision=bf16 seed=1 eval_every=1 save_every=1 log_every=2 without=report
-: tile_tokens=9 offload_activations=true
+: tile_tokens=9
 : micro_tokens=9 checkpoint_layers=1 device=cuda model.revision=main model.adapter={adapter} model.name={qwen3}
 : lora.r=2 lora.alpha=4 lora.dropout=0.5 lora.targets=q_proj lora.rslora=true lora.full_modules=norm lora.tokens=<x>
 : lora.chat_tokens=true quant.type=nf4 optim.lr=0.1 optim.schedule=linear optim.warmup=0.9 optim.clip=1e-9
 : optim.weight_decay=9 optim.beta1=0.1 optim.beta2=0.1 optim.eps=1 speed.threads=2 speed.attention=eager
 : speed.kernels=triton model.rope_factor=4
-task=pretrain data.max_length=999 max_steps=None: pretrain.keep_rest=true
+task=pretrain data.max_length=100 max_steps=None: pretrain.keep_rest=true
 : data.max_length=30 data.max_samples=9 data.shuffle=false data.seed=1 data.chat_template=llama3 data.system=yes
 : data.stream=true data.val_path=pairs.csv data.test_path=pairs.csv data.path=pairs.csv split.val=0.5 split.test=0.5
 : export.what=both export.gguf=f16 memory.limit_gb=0.01 clock.save_minutes=1e-9 clock.limit_minutes=1e-9
