@@ -358,6 +358,10 @@ class Config:
         return self.speed.share_prefix and not self.lora.dropout  # with dropout, each row needs masks of its own
 
     @property
+    def trains_all_weights(self) -> bool:
+        return not self.lora.r and not self.model.adapter
+
+    @property
     def data_seed(self) -> int | None:
         """None if rows keep their order."""
         if not self.data.shuffle:

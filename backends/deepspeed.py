@@ -53,6 +53,14 @@ def deepspeed_settings(flags: Deepspeed, clip: float) -> tuple[dict[str, Any], l
     return settings | ours, notices
 
 
+def zero_stage(config: Config) -> int:
+    """The one that the flags and the user's file come to; 0 under another backend."""
+    if config.backend != "deepspeed":
+        return 0
+    settings, _ = deepspeed_settings(config.deepspeed, config.optim.clip)
+    return int(settings["zero_optimization"]["stage"])
+
+
 def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
     """Files written for transformers leave values to it with "auto". They get DeepSpeed's defaults."""
     kept = {key: value for key, value in settings.items() if value != "auto"}

@@ -168,8 +168,7 @@ def _closing_lines(config: Config, splits: dict[str, Rows], tally: Tally, encode
     lines.append(f"{using} for training, {len(val):,} for validation and {len(test):,} for the test.")
     if config.data.stream and config.objective.joins_rows and not config.objective.keeps_rest:
         lines.append(f"The last, partial block of each of the stream's parts is left out. {KEEP_REST}")
-    all_weights_train = not config.lora.r and not config.model.adapter
-    return lines + [f"warning: {warning}" for warning in encoder.warnings(all_weights_train)]
+    return lines + [f"warning: {warning}" for warning in encoder.warnings(config.trains_all_weights)]
 
 
 def _context_lines(origin: Origin, splits: dict[str, Rows], encoder: Encoder) -> list[str]:

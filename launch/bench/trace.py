@@ -21,7 +21,7 @@ from loratrain.fused import mxfp4
 from loratrain.fused.projection import adapters_cast_once
 from loratrain.fused.quantised import quantise
 from loratrain.launch.bench.tracer import ATTENTION, BASE, Cost, Tracer
-from loratrain.launch.plan import answer, weightless
+from loratrain.launch.plan import answer, timing, weightless
 from loratrain.launch.plan.settings import PlanConfig
 from loratrain.model import Architecture, Decoder
 from loratrain.plugins import Run
@@ -134,14 +134,13 @@ def batch_of(bench: Trace, shares_prefix: bool) -> data.Batch:
 
 
 def attention_flops(shape: Architecture, documents: data.Documents, checkpointed: int) -> float:
-    """Two products in forward, and five in backward, over the keys that each query sees."""
     sizes = zip(documents.lengths, documents.key_lengths, strict=True)
     seen = np.concatenate([np.arange(keys - length, keys) + 1 for length, keys in sizes])
     total = 0.0
     for layer, mixer in enumerate(shape.mixers):
-        products = 9 if layer < checkpointed else 7
-        per_product = mixer.flops_per_key() / 6  # that count leaves out backward's recomputing of the scores
-        total += products * per_product * np.minimum(seen, mixer.window or seen).sum()
+        total += (
+            timing.attention_flops_per_key(mixer, layer < checkpointed) * np.minimum(seen, mixer.window or seen).sum()
+        )
     return total
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from loratrain.layers import Mixer
 from loratrain.plugins import Run
 from loratrain.plugins.memory._plan import Plan
 
@@ -11,8 +12,7 @@ from loratrain.plugins.memory._plan import Plan
 def step_flops(run: Run, plan: Plan, lengths: np.ndarray) -> float:
     """Of all ranks, on average. `lengths` are the sequences', all of whose tokens count as trained."""
     shape = run.architecture
-    trains_all = not run.config.lora.r and not run.config.model.adapter
-    products = 3 if trains_all else 2  # forward, the input's gradient, and the weight's
+    products = 3 if run.config.trains_all_weights else 2  # forward, the input's gradient, and the weight's
     lengths = lengths.astype(float)
     tokens = lengths.sum()
     tiled_tokens = lengths[lengths > plan.tile_tokens].sum() if plan.tile_tokens else 0.0
@@ -23,10 +23,14 @@ def step_flops(run: Run, plan: Plan, lengths: np.ndarray) -> float:
         is_checkpointed = layer < plan.checkpoint_layers
         weights = sum(part.active_weight_count() for part in block.sublayers())
         total += 2 * weights * (products * tokens + (tokens if is_checkpointed else tiled_tokens))
-        # Two products in forward and five in backward, where the layer's own count leaves out the scores' recomputing.
-        per_product = block.attention.flops_per_key() / 6
-        total += (9 if is_checkpointed else 7) * per_product * keys_seen[block.attention.window]
+        total += attention_flops_per_key(block.attention, is_checkpointed) * keys_seen[block.attention.window]
     return float(total / len(lengths) * sequences_in_step(run))
+
+
+def attention_flops_per_key(mixer: Mixer, is_checkpointed: bool) -> float:
+    """Two products in forward, and five in backward, for each key that a query sees."""
+    per_product = mixer.flops_per_key() / 6  # that count leaves out backward's recomputing of the scores
+    return (9 if is_checkpointed else 7) * per_product
 
 
 def _keys_seen(lengths: np.ndarray, window: int) -> float:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from loratrain import InputError, printable, tuning, user_path
 from loratrain.backends import devices
-from loratrain.backends.deepspeed import deepspeed_settings
+from loratrain.backends.deepspeed import zero_stage
 from loratrain.backends.fsdp import mesh_layout
 from loratrain.launch.plan.settings import PlanConfig
 from loratrain.plugins import Hooks, Run, _context_parallel, _loading, _setup, score
@@ -111,10 +111,7 @@ def _dtype(config: PlanConfig, device: torch.device) -> torch.dtype:
 def _base_shards(config: PlanConfig) -> int:
     if config.backend == "fsdp":
         return mesh_layout(config.fsdp, config.ranks, config.ranks_on_a_node)[-1]
-    if config.backend == "deepspeed":
-        settings, _ = deepspeed_settings(config.deepspeed, config.optim.clip)
-        return config.ranks if settings["zero_optimization"]["stage"] == 3 else 1
-    return 1
+    return config.ranks if zero_stage(config) == 3 else 1
 
 
 def _origin(run: Run) -> Origin:

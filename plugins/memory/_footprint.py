@@ -96,7 +96,7 @@ class Footprint:
     def __init__(self, run: Run, longest: int, settings: Settings) -> None:
         """`settings` are the config.json's, which says how the base is stored."""
         config, shape = run.config, run.architecture
-        self.trains_all = not config.lora.r and not config.model.adapter
+        self.trains_all = config.trains_all_weights
         is_fused = config.speed.fused and shape.has_our_layers
         setup = Setup(
             value_bytes=run.dtype.itemsize,
@@ -120,7 +120,7 @@ class Footprint:
         self.kept_in_links = shape.linked_values() * setup.value_bytes
         self.before_blocks = shape.layer_embeddings.memory(setup) if shape.layer_embeddings else Memory(kept=0)
         self.loss = _loss_memory(run, is_fused)
-        self.stored = weight_bytes(run, self.trains_all, experts_quant(settings, config.quant.type))
+        self.stored = weight_bytes(run, experts_quant(settings, config.quant.type))
         self.weights = self.stored.base + self.stored.trained
         self.fixed = sum(run.reserved.values())
         self._through_blocks = functools.cache(self._each_block)  # a search asks for the same pass under many plans

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from loratrain import lora
-from loratrain.backends.deepspeed import deepspeed_settings
+from loratrain.backends.deepspeed import zero_stage
 from loratrain.config import Quant
 from loratrain.fused.stacked import stored_bytes
 from loratrain.layers.sublayer import FP32_BYTES
@@ -21,8 +21,9 @@ class Weights:
     on_host: float = 0.0  # under --fsdp.cpu-offload
 
 
-def weight_bytes(run: Run, trains_all: bool, experts_quant: str) -> Weights:
+def weight_bytes(run: Run, experts_quant: str) -> Weights:
     config, shape = run.config, run.architecture
+    trains_all = config.trains_all_weights
     dense_bytes = FP32_BYTES if trains_all else (run.base_dtype or run.dtype).itemsize
     by_block = [_block_bytes(block, config.quant, experts_quant, dense_bytes) for block in shape.blocks]
     blocks = [sum(weights) for weights, _ in by_block]
@@ -32,7 +33,7 @@ def weight_bytes(run: Run, trains_all: bool, experts_quant: str) -> Weights:
 
     moment_bytes = 1 if config.optim.type == "adamw8bit" else FP32_BYTES
     trained: float = run.adapter_weights * (FP32_BYTES + 2 * moment_bytes)  # the gradient and two moments
-    stage = _zero_stage(run)
+    stage = zero_stage(config)
     if stage in (1, 2):  # a rank has a slice of those and of an fp32 copy, and under stage 1 the whole gradient too
         whole = run.adapter_weights * FP32_BYTES
         trained = (trained + whole) / run.world_size + (whole if stage == 1 else 0)
@@ -59,17 +60,9 @@ def sharding_saves(run: Run) -> bool:
     sharded.config = copy.copy(run.config)
     sharded.config.backend = "fsdp"
     sharded.base_shards = 64 * run.base_shards
-    trains_all = not run.config.lora.r and not run.config.model.adapter
     experts = model_config.experts_quant(run.origin.settings, run.config.quant.type)
-    now, then = (weight_bytes(one, trains_all, experts) for one in (run, sharded))
+    now, then = (weight_bytes(one, experts) for one in (run, sharded))
     return then.base + then.trained < now.base + now.trained
-
-
-def _zero_stage(run: Run) -> int:
-    if run.config.backend != "deepspeed":
-        return 0
-    settings, _ = deepspeed_settings(run.config.deepspeed, run.config.optim.clip)
-    return int(settings["zero_optimization"]["stage"])
 
 
 def _pinned(size: float) -> int:
