@@ -69,6 +69,5 @@ class Sampler:
             try:
                 next(passes)
             except StopIteration as finished:
-                answers: list[list[int]] = finished.value
-                return answers
+                return [answer.tokens for answer in finished.value]
         return None

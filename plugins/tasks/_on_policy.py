@@ -200,7 +200,8 @@ class OnPolicy(Task):
         # An answer's random numbers depend on its place alone, and not on the rank that samples it.
         draws = np.random.default_rng([run.config.seed, *seed]).random((len(prompts), self.max_tokens))
         own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
-        own_answers = yield from _sampling.answers(run, prompts[own], draws[own], self.temperature, self.at_a_time)
+        sampled = yield from _sampling.answers(run, prompts[own], draws[own], self.temperature, self.at_a_time)
+        own_answers = [answer.tokens for answer in sampled]
 
         reward_sum = RewardSum(self.rewards)
         answers, rewards = _sampling.reward_and_gather(run.dataset.encoder, prompts[own], own_answers, reward_sum)

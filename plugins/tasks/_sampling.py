@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +15,12 @@ from loratrain.prepare.examples import Encoder, Example
 from loratrain.sampling import decode, sample
 
 PASSES_OF_PROMPTS = 4  # with nothing kept for backward, so many passes' worth of prompts take the memory of one
+
+
+@dataclass
+class Sampled:
+    tokens: list[int] = field(default_factory=list)  # with the one that ends the answer, if any
+    entropy: float = 0.0  # of the distributions that they were drawn from, summed
 
 
 def decoding_batches(prompts: Sequence[Example], max_rows: int, max_tokens: int) -> list[list[int]]:
@@ -39,41 +46,50 @@ def answers(
     temperature: float,
     at_a_time: int,
     prompt_tokens: int | None = None,
-) -> Generator[data.Step, None, list[list[int]]]:
+    *,
+    max_tokens: Sequence[int] | None = None,
+) -> Generator[data.Step, None, list[Sampled]]:
     """To this rank's prompts, with the token that ends each. `draws` [prompts, max tokens] are the random numbers.
 
     The ranks go pass by pass together until all have finished, since a sharded model needs them all.
     `prompt_tokens` is the most that one pass reads; by default that goes by --micro-tokens.
+    `max_tokens` is the longest answer to each prompt, at least 1; by default it is the width of `draws`.
     """
     stop_tokens = run.dataset.encoder.stop_tokens()
-    max_tokens = draws.shape[1]
+    limits = max_tokens or [draws.shape[1]] * len(prompts)
+    entropies = np.zeros(len(prompts))
     sampled: list[list[int]] = [[] for _ in prompts]
 
-    def is_finished(prompt: Example, answer: list[int]) -> bool:
+    def is_finished(prompt: Example, answer: list[int], limit: int) -> bool:
         has_no_position_left = len(prompt.tokens) + len(answer) > run.architecture.max_positions
-        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == max_tokens or has_no_position_left)
+        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == limit or has_no_position_left)
 
     def passes(batch: list[int]) -> Iterator[None]:
         """Each pass adds a token to the batch's unfinished answers."""
 
         def choose(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-            position = len(sampled[batch[rows[0]]])
+            position = max(len(sampled[batch[row]]) for row in rows)
+            entropy = torch.special.entr((logits / max(temperature, 1e-9)).softmax(-1)).sum(-1).tolist()
+            for row, value in zip(rows, entropy, strict=True):
+                entropies[batch[row]] += value * (position < limits[batch[row]])
             return sample(logits, temperature, 1.0, torch.from_numpy(draws[batch, position][rows]))
 
         tokens = [prompts[number].tokens.tolist() for number in batch]
-        for chosen in decode(run.model, run.architecture, tokens, max_tokens, stop_tokens, run.device, choose):
+        longest = max(limits[number] for number in batch)
+        for chosen in decode(run.model, run.architecture, tokens, longest, stop_tokens, run.device, choose):
             for row, token in chosen.items():
-                sampled[batch[row]].append(token)
+                if len(sampled[batch[row]]) < limits[batch[row]]:
+                    sampled[batch[row]].append(token)
             yield
 
     batches = decoding_batches(prompts, at_a_time, prompt_tokens or PASSES_OF_PROMPTS * run.micro_tokens)
     own_passes = itertools.chain.from_iterable(map(passes, batches))
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
     while True:
-        is_busy = not all(map(is_finished, prompts, sampled))
+        is_busy = not all(map(is_finished, prompts, sampled, limits))
         (any_rank_is_busy,) = max_over_ranks([int(is_busy)])
         if not any_rank_is_busy:
-            return sampled
+            return [Sampled(*answer) for answer in zip(sampled, entropies.tolist(), strict=True)]
         yield data.NOT_YET
         run.passes_done += 1
         run.model.eval()
