@@ -194,6 +194,7 @@ class OnPolicy(Task):
 
     def sample(self, run: Run, prompts: list[Example], seed: list[int]) -> Generator[Step, None, list[Example]]:
         """Each prompt with an answer after it, and that answer's reward and other statistics in `row`."""
+        from loratrain.backends.ranks import from_all_ranks
         from loratrain.plugins.tasks import _sampling
         from loratrain.plugins.tasks._rewards import RewardSum
 
@@ -202,6 +203,7 @@ class OnPolicy(Task):
         own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
         sampled = yield from _sampling.answers(run, prompts[own], draws[own], self.temperature, self.at_a_time)
         own_answers = [answer.tokens for answer in sampled]
+        entropies = list(itertools.chain.from_iterable(from_all_ranks([answer.entropy for answer in sampled])))
 
         reward_sum = RewardSum(self.rewards)
         answers, rewards = _sampling.reward_and_gather(run.dataset.encoder, prompts[own], own_answers, reward_sum)
@@ -218,6 +220,7 @@ class OnPolicy(Task):
             statistics = {
                 "reward": float(rewards[number]),
                 "length": len(answer),
+                "entropy": entropies[number],  # summed over the `length` tokens that were sampled
                 "ended": answer[-1] in stop_tokens,
                 "unjudged": is_unjudged[number],
             }
@@ -266,6 +269,7 @@ class OnPolicy(Task):
             share_with_value = means.get(COUNT + name, 1)
             if share_with_value and not name.startswith(COUNT):
                 metrics[name] = mean / share_with_value
+        _rollouts.entropy_per_token(metrics)
         if not self.reward:
             return {name: metrics[name] for name in ("length", "ended")}
         reward = metrics.get("reward", 0.0)

@@ -54,7 +54,14 @@ def metrics_of(statistics: dict[str, np.ndarray]) -> dict[str, float]:
     metrics = {name: values.mean() for name, values in present.items() if len(values)}
     if len(present["reward"]):
         metrics["reward_std"] = present["reward"].std()
+    entropy_per_token(metrics)
     return metrics
+
+
+def entropy_per_token(means: dict[str, float]) -> None:
+    """From the mean over answers of their summed entropy, to the mean over their tokens."""
+    if "entropy" in means:  # a user's own `sample` may give none
+        means["entropy"] /= means["length"]
 
 
 def as_json(step: Step, temperature: float) -> dict[str, Any]:
