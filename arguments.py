@@ -18,7 +18,7 @@ import dotenv
 from loratrain import InputError, suggestion
 from loratrain.command_line import Beside, FlagValues, as_in_yaml, negated, read_given, section_name
 from loratrain.config import Config
-from loratrain.config_keys import default_of, fields_of, flag, settings_of
+from loratrain.config_keys import default_of, fields_of, flag, name_of, settings_of
 from loratrain.help import show_help
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._finding import load
@@ -204,7 +204,7 @@ def _build(section: Any, values: dict[str, Any], prefix: str = "") -> Any:
     """Dotted values to nested dataclasses."""
     arguments = {}
     for spec, kind in fields_of(section):
-        key = prefix + spec.name
+        key = prefix + name_of(spec)
         arguments[spec.name] = values[key] if key in values else _build(kind, values, key + ".")
     try:
         return section(**arguments)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from loratrain import limits, user_path
-from loratrain.config_keys import as_json, flag, flatten, nested, unused_additions
+from loratrain.config_keys import as_json, fields_of, flag, flatten, name_of, nested, unused_additions
 from loratrain.redaction import REDACTED, as_variables, safe_settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,6 +78,8 @@ class Data:
 
     path: tuple[str, ...] = ()
     """Files, folders, globs, URLs, Hub data sets (owner/name) or catalogue ids. Default: the shipped example."""
+    weights: tuple[float, ...] = field(default=(), kw_only=True)
+    """Each path's share of the rows that are drawn, as in 0.7 0.3. A source that runs out is repeated."""
     val_path: tuple[str, ...] = ()
     """Validation data, in place of the share that --split.val holds out."""
     test_path: tuple[str, ...] = ()
@@ -281,7 +283,7 @@ class Config:
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How ranks share the work. The loss curve is the same under each."""
     task: str = "sft"
-    """The objective: sft, pretrain, dpo, grpo, ppo, classification, regression, reward, or a Python file."""
+    """The objective: sft, pretrain, dpo, grpo, ppo, distill, classification, regression, reward, or a Python file."""
     batch_size: int = limits(16, 1)
     """Examples per optimizer step, over all ranks."""
     micro_tokens: int | Literal["auto"] = limits("auto", 1)
@@ -426,8 +428,9 @@ def _digest(config: Config) -> str:
     task = next(key for key, section in vars(config).items() if section is config.objective)
     own = {key: value for key, value in flatten(config).items() if key.startswith(f"{task}.")}
     settings = {f"task{key.removeprefix(task)}": value for key, value in own.items()}
-    for name in unused_additions(config.objective):
-        settings.pop(f"task.{name}", None)
+    for spec, _ in fields_of(type(config.objective)):
+        if spec.name in unused_additions(config.objective):
+            settings.pop(f"task.{name_of(spec)}", None)
     for key, value in config.changed().items():
         section = key.partition(".")[0]
         if key not in NOT_IN_FOLDER_NAME and section not in NOT_IN_FOLDER_NAME:
@@ -461,6 +464,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("split.stratify", config.objective.joins_rows, "the task joins rows into blocks"),
         ("data.val_split", not data.val_path, "--data.val-path is not given"),
         ("data.test_split", not data.test_path, "--data.test-path is not given"),
+        ("data.weights", len(data.weights) == 1, "there is only one source"),
         ("data.max_samples", data.stream, "the data is streamed"),
     ]
     reasons = {key: reason for key, applies, reason in rules if applies}

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any, get_type_hints
 
-ADDED_LATER = "added_later"  # in a switch's metadata: while it is off, it changes no digest, so earlier runs are found
+ADDED_LATER = "added_later"  # in a setting's metadata: at its default it changes no digest, so earlier runs are found
+NAME = "name"  # in a setting's metadata: its name in flags and files, where a method has taken that, such as `loss`
 
 
 def flag(key: str) -> str:
@@ -51,7 +52,16 @@ def as_json(value: Any) -> Any:
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     """Nested dataclasses as one flat dict."""
-    return {prefix + key: operator.attrgetter(key)(section) for key, _, _ in settings_of(type(section))}
+    flat = {}
+    for key, _, spec in settings_of(type(section)):
+        attribute = key.removesuffix(name_of(spec)) + spec.name
+        flat[prefix + key] = operator.attrgetter(attribute)(section)
+    return flat
+
+
+def name_of(spec: dataclasses.Field[Any]) -> str:
+    """The last part of a setting's key."""
+    return str(spec.metadata.get(NAME, spec.name))
 
 
 def fields_of(section: type) -> list[tuple[dataclasses.Field[Any], Any]]:
@@ -66,13 +76,14 @@ def settings_of(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dat
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from settings_of(kind, f"{prefix}{spec.name}.")
         else:
-            yield prefix + spec.name, kind, spec
+            yield prefix + name_of(spec), kind, spec
 
 
 def unused_additions(section: Any) -> list[str]:
-    """Those of its ADDED_LATER switches that are off."""
+    """Those of its ADDED_LATER settings that have their defaults, by attribute."""
     fields = getattr(type(section), "__dataclass_fields__", {})
-    return [name for name, spec in fields.items() if spec.metadata.get(ADDED_LATER) and not getattr(section, name)]
+    added = [spec for spec in fields.values() if spec.metadata.get(ADDED_LATER)]
+    return [spec.name for spec in added if getattr(section, spec.name) == default_of(spec)]
 
 
 def default_of(spec: dataclasses.Field[Any]) -> Any:

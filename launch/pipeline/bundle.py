@@ -16,7 +16,7 @@ from typing import Any
 from loratrain import InputError, user_path
 from loratrain.arguments import DEFAULT_PLUGINS
 from loratrain.config import Config
-from loratrain.config_keys import flatten
+from loratrain.config_keys import flatten, name_of
 from loratrain.launch.jobs import ROOT
 from loratrain.launch.pipeline.credentials import INSTEAD, aws_variables, has_role, rclone_variables
 from loratrain.launch.pipeline.manifest import OWN_KEYS, Manifest
@@ -151,7 +151,7 @@ class Bundle:
         manifest = self.manifest
         defaults = flatten(Config())
         for name, section in self.sections.items():
-            defaults |= {f"{name}.{field.name}": field.default for field in dataclasses.fields(section)}
+            defaults |= {f"{name}.{name_of(field)}": field.default for field in dataclasses.fields(section)}
         left_out = {*OWN_KEYS, "variables", *manifest.sections(Notifier)}
         values = {key: value for key, value in flatten(manifest).items() if key.split(".")[0] not in left_out}
         return {key: value for key, value in values.items() if key in manifest.given or value != defaults.get(key)}
