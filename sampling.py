@@ -1,5 +1,7 @@
 """Decoding: from prompts to new tokens, greedily or by sampling."""
 
+import collections
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -8,7 +10,12 @@ from torch import Tensor, nn
 from loratrain import InputError
 from loratrain.batch import Batch, Documents
 from loratrain.layers.cache import KeyValueCache
+from loratrain.layers.group_cache import GroupCache
 from loratrain.model import Architecture
+
+Choose = Callable[[Tensor, list[int]], Tensor]  # from logits [rows, vocabulary] and the rows' numbers, a token for each
+GREEDY_BELOW = 1e-9  # dividing by a lower temperature could overflow
+ROOM_TO_JOIN = 0.25  # the share of the places that must be free before waiting prompts are read
 
 
 def generate(
@@ -39,7 +46,7 @@ def generate(
 
 def sample(logits: Tensor, temperature: float, top_p: float, draws: Tensor | None = None) -> Tensor:
     """A token for each row. `draws`, a number in [0, 1) for each, makes a row's token independent of the others."""
-    if temperature < 1e-9:  # dividing by less could overflow
+    if temperature < GREEDY_BELOW:
         return logits.argmax(-1)
     probabilities = (logits / temperature).softmax(-1)
     if top_p < 1:
@@ -54,7 +61,14 @@ def sample(logits: Tensor, temperature: float, top_p: float, draws: Tensor | Non
     return chosen[:, 0].clamp(max=logits.shape[1] - 1)
 
 
-@torch.no_grad()
+def entropy(logits: Tensor, temperature: float) -> Tensor:
+    """[rows], of the distributions that `sample` draws from."""
+    if temperature < GREEDY_BELOW:
+        return logits.new_zeros(len(logits))
+    log_probs = (logits / temperature).log_softmax(-1).clamp_(min=-1e4)  # 0 · -inf would be NaN
+    return -log_probs.exp().mul_(log_probs).sum(-1)
+
+
 def decode(
     model: nn.Module,
     shape: Architecture,
@@ -62,44 +76,144 @@ def decode(
     max_tokens: int,
     stop: Collection[int],
     device: torch.device,
-    choose: Callable[[Tensor, list[int]], Tensor],
+    choose: Choose,
 ) -> Iterator[dict[int, int]]:
     """For each pass, the new tokens by the number of their prompt. `choose` gets the logits and those numbers."""
+    decoding = Decoding(model, shape, prompts, [max_tokens] * len(prompts), stop, device, choose)
+    while not decoding.is_done():
+        yield decoding.advance()
+
+
+class Decoding:
+    """Answers prompts, `at_a_time` at most. Those that wait take the places of those that have ended."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        shape: Architecture,
+        prompts: Sequence[list[int]],
+        max_tokens: Sequence[int],  # for each prompt
+        stop: Collection[int],
+        device: torch.device,
+        choose: Choose,
+        at_a_time: int = sys.maxsize,
+        prompt_tokens: int = sys.maxsize,  # the most that one pass reads, unless a single prompt is longer
+    ) -> None:
+        _check_lengths(prompts, shape)
+        self.model = model
+        self.shape = shape
+        self.stop = stop
+        self.device = device
+        self.choose = choose
+        self.at_a_time = at_a_time
+        self.prompt_tokens = prompt_tokens
+
+        self.rows = [list(prompt) for prompt in prompts]  # each grows by its answer
+        self.ends = [len(prompt) + most for prompt, most in zip(prompts, max_tokens, strict=True)]
+        self.longest_answer = max(max_tokens, default=0)
+        self.waiting = collections.deque(self._groups([number for number, most in enumerate(max_tokens) if most > 0]))
+        self.shares_prompts = 2 * len(self.waiting) <= len(prompts)
+        self.running: list[int] = []  # the rows' numbers, in the cache's order
+        self.cache = KeyValueCache(0)
+
+    def is_done(self) -> bool:
+        return not self.running and not self.waiting
+
+    @torch.no_grad()
+    def advance(self) -> dict[int, int]:
+        """One pass, over new prompts or else over the running rows. Returns the new tokens, by their row's number."""
+        if self.running and not self.shape.cache_is_valid([len(self.rows[number]) for number in self.running]):
+            self.waiting.extendleft(reversed(self._groups(sorted(self.running))))  # to be read again
+            self.running = []
+            self.cache = KeyValueCache(0)
+        groups = self._admit()
+        logits, places = self._read_prompts(groups) if groups else self._read_last_tokens()
+
+        numbers = sorted(places)
+        tokens = self.choose(logits[[places[number] for number in numbers]], numbers).tolist()
+        chosen = dict(zip(numbers, tokens, strict=True))
+        for number, token in chosen.items():
+            self.rows[number].append(token)
+        self._drop({number for number in numbers if self._has_ended(number)})
+        return chosen
+
+    def _groups(self, numbers: list[int]) -> list[list[int]]:
+        """Rows that are equal are read once."""
+        groups: list[list[int]] = []
+        latest: dict[tuple[int, ...], list[int]] = {}
+        for number in numbers:
+            row = tuple(self.rows[number])
+            if row not in latest or len(latest[row]) == self.at_a_time:
+                latest[row] = []
+                groups.append(latest[row])
+            latest[row].append(number)
+        return groups
+
+    def _admit(self) -> list[list[int]]:
+        """The groups that join now. That takes a pass and a copy of the cache, so it waits until there is much room."""
+        room = self.at_a_time - len(self.running)
+        if room < self.at_a_time * ROOM_TO_JOIN and room < sum(map(len, self.waiting)):
+            return []
+        groups: list[list[int]] = []
+        tokens = 0
+        while self.waiting and len(self.waiting[0]) <= room:
+            tokens += len(self.rows[self.waiting[0][0]])
+            if groups and tokens > self.prompt_tokens:
+                break
+            groups.append(self.waiting.popleft())
+            room -= len(groups[-1])
+        return groups
+
+    def _read_prompts(self, groups: list[list[int]]) -> tuple[Tensor, dict[int, int]]:
+        """The logits, and by a row's number its place among them."""
+        prompts = [self.rows[group[0]] for group in groups]
+        lengths = [len(prompt) for prompt in prompts]
+        places = {number: place for place, group in enumerate(groups) for number in group}
+        cache = KeyValueCache(max(lengths) if self.shares_prompts else min(max(self.ends), self.shape.max_positions))
+        logits = self.model(_batch_of(prompts, lengths).to(self.device), logits=True, cache=cache)
+
+        if self.shares_prompts:
+            room = min(self.longest_answer, self.shape.max_positions)
+            cache = GroupCache(cache, lengths, list(places.values()), room, self.device)
+        elif len(places) > len(groups):
+            cache.select_rows(list(places.values()))
+        if self.running:
+            self.cache.extend(cache)
+        else:
+            self.cache = cache
+        self.running += places
+        return logits, places
+
+    def _read_last_tokens(self) -> tuple[Tensor, dict[int, int]]:
+        rows = [self.rows[number] for number in self.running]
+        batch = _batch_of([row[-1:] for row in rows], [len(row) for row in rows])
+        logits = self.model(batch.to(self.device), logits=True, cache=self.cache)
+        return logits, {number: place for place, number in enumerate(self.running)}
+
+    def _has_ended(self, number: int) -> bool:
+        row = self.rows[number]
+        return row[-1] in self.stop or len(row) == self.ends[number] or len(row) > self.shape.max_positions
+
+    def _drop(self, ended: set[int]) -> None:
+        """The last rows move into the freed places, so that the others stay where they are."""
+        if not ended:
+            return
+        remaining = [place for place, number in enumerate(self.running) if number not in ended]
+        kept = [remaining.pop() if self.running[place] in ended else place for place in range(len(remaining))]
+        self.running = [self.running[place] for place in kept]
+        if kept:
+            self.cache.keep_rows(kept)
+        else:
+            self.cache = KeyValueCache(0)
+
+
+def _check_lengths(prompts: Sequence[list[int]], shape: Architecture) -> None:
     for prompt in prompts:
         if not 0 < len(prompt) <= shape.max_positions:
             remedy = " Shorten it, or give --model.rope-factor." if prompt and not shape.learned_positions else ""
             raise InputError(
                 f"A prompt has {len(prompt):,} tokens, and the model takes 1 to {shape.max_positions:,}.{remedy}"
             )
-    if not prompts:
-        return
-    capacity = min(max(map(len, prompts)) + max_tokens, shape.max_positions)
-    rows = {number: list(prompt) for number, prompt in enumerate(prompts)}  # those that have not ended
-    cache = None
-
-    for _ in range(max_tokens):
-        lengths = [len(row) for row in rows.values()]
-        if cache and shape.cache_is_valid(lengths):
-            batch = _batch_of([row[-1:] for row in rows.values()], lengths)
-            slots = list(range(len(rows)))  # each row's place in the batch and in the cache
-        else:  # equal prompts are read once
-            distinct: dict[tuple[int, ...], int] = {}
-            slots = [distinct.setdefault(tuple(row), len(distinct)) for row in rows.values()]
-            batch = _batch_of(list(distinct), [len(row) for row in distinct])
-            cache = KeyValueCache(capacity)
-        logits = model(batch.to(device), logits=True, cache=cache)
-        chosen = dict(zip(rows, choose(logits[slots], list(rows)).tolist(), strict=True))
-        yield chosen
-
-        for number, token in chosen.items():
-            rows[number].append(token)
-            if token in stop or len(rows[number]) > shape.max_positions:
-                del rows[number]
-        if not rows:
-            return
-        remaining = [slot for slot, number in zip(slots, chosen, strict=True) if number in rows]
-        if remaining != list(range(len(logits))):
-            cache.select_rows(remaining)
 
 
 def _batch_of(new_tokens: Sequence[Sequence[int]], lengths: list[int]) -> Batch:

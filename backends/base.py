@@ -2,19 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from loratrain import InputError, optim, pretrained, suggestion
-from loratrain.backends import optimizer_trial
+from loratrain import InputError, lora, optim, pretrained, suggestion
+from loratrain.backends import muon, optimizer_trial
 from loratrain.backends.ranks import Ranks
 from loratrain.config import Config
 from loratrain.fused.projection import forget_casts
 
-# Given the trainable weights by name, returns a plugin's optimizer, or None for our AdamW.
+# Given the trainable weights by name, returns a plugin's optimizer, or None for ours.
 OptimizerBuilder = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer | None]
 
 
@@ -26,6 +26,7 @@ class Backend:
     base_shards = 1  # over how many ranks the frozen base is spread
     unscale = 1.0  # turns the gradients, as the backend has reduced them, into the true ones
     has_plugin_optimizer = False
+    muon_names: frozenset[str] = frozenset()  # of the weights that our Muon steps, which have no second moment
 
     def __init__(self, config: Config, ranks: Ranks, build_optimizer: OptimizerBuilder) -> None:
         self.config = config
@@ -38,11 +39,17 @@ class Backend:
         """Brings the model into memory, and gives it an optimizer."""
         self.unwrapped = model
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
+        hidden = muon.hidden_matrices(model) if self.config.optim.type == "muon" else []  # while they have shapes
         self.model = self.place(model) or model
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         supplied = self.plugin_optimizer()
         self.has_plugin_optimizer = supplied is not None
-        self.optimizer = supplied or optim.adamw(self.config.optim, self.trainable, self.shapes)
+        self.muon_names = frozenset(() if supplied else hidden)
+        self.optimizer = supplied or self.own_optimizer()
+        self.apply_lora_plus()
+        self.start_optimizer()
+        if isinstance(self.optimizer, muon.Muon):
+            self.optimizer.layout = self.muon_layout()
 
     def place(self, model: Any) -> Any:
         """Reads the mapped base. A backend that shards does so a block at a time. May return a wrapper."""
@@ -50,6 +57,31 @@ class Backend:
 
     def materialise(self, module: nn.Module) -> None:
         pretrained.materialise(module.modules(), self.base_dtype, self.ranks.device, self.ranks.device)
+
+    def own_optimizer(self) -> torch.optim.Optimizer:
+        flags = self.config.optim
+        if flags.type != "muon":
+            return optim.adamw(flags, self.trainable, self.shapes)
+        hidden = {name: weight for name, weight in self.trainable.items() if name in self.muon_names}
+        others = {name: weight for name, weight in self.trainable.items() if name not in self.muon_names}
+        groups = [group | {"orthogonalised": True} for group in optim.groups_by_decay(flags, hidden, self.shapes)]
+        groups += optim.groups_by_decay(flags, others, self.shapes)
+        # bf16 is slow on a CPU. And it magnifies the rounding in which backends differ, so fp32 runs avoid it.
+        in_bf16 = self.ranks.device.type == "cuda" and self.base_dtype == torch.bfloat16
+        return muon.Muon(groups, flags, self.ranks.device, torch.bfloat16 if in_bf16 else torch.float32)
+
+    def apply_lora_plus(self) -> None:
+        """As in PEFT, the vectors that are trained beside an adapter share B's rate."""
+        ratio = self.config.lora.plus
+        if ratio == 1 or self.config.trains_all_weights:
+            return
+        layers = lora.adaptable(dict(self.unwrapped.named_modules())).values()
+        faster: set[Tensor] = {layer.lora_B for layer in layers if layer.lora_B is not None}
+        faster |= {weight for name, weight in self.trainable.items() if len(self.shapes[name]) == 1}
+        optim.multiply_rates(self.optimizer, faster, ratio)
+
+    def start_optimizer(self) -> None:
+        """For a library that takes the optimizer over, once its groups are settled."""
 
     def plugin_optimizer(self) -> torch.optim.Optimizer | None:
         optimizer = self.build_optimizer(dict(self.trainable))
@@ -87,6 +119,7 @@ class Backend:
                 torch._foreach_mul_(grads, factor)
             self.optimizer.step()
         self.optimizer.zero_grad()
+        forget_casts()
         return norm
 
     def _grads(self) -> list[Tensor]:
@@ -125,8 +158,15 @@ class Backend:
         """Copies this rank's part of the whole `values` into such a tensor."""
         tensor.copy_(values)
 
+    def gathered_bytes(self) -> int:
+        """Of the sharded weights, once they are whole."""
+        return 0
+
     def reshard(self) -> None:
         """Lets go of gathered copies, which would not see a change to the weights."""
+
+    def keep_gathered(self, keep: bool) -> None:
+        """While this is on, a pass without gradients leaves what it has gathered for the next."""
 
     def set_weights(self, weights: dict[str, Tensor]) -> None:
         self.reshard()
@@ -176,9 +216,20 @@ class Backend:
         """Those tensors, by the optimizer's groups."""
         return [group["params"] for group in self.optimizer.param_groups]
 
+    def muon_layout(self) -> muon.Layout:
+        """Which part of each of Muon's weights this rank steps."""
+        shapes = {self.trainable[name]: self.shapes[name] for name in self.muon_names}
+        return muon.Layout({weight: [muon.Part(shape, 0, shape.numel())] for weight, shape in shapes.items()})
+
     def link_state(self) -> None:
         """Lets `get` and `set` find tensors that are new in the optimizer's state."""
 
     def moments(self, updates: int, loading: bool) -> contextlib.AbstractContextManager[None]:
-        """Within this, `get` and `set` reach the moments of our AdamW."""
-        return optim.full_moments(self.optimizer, self.trainable.values(), updates, loading)
+        """Within this, `get` and `set` reach the moments of our AdamW or Muon."""
+        return self.full_moments(self.trainable.values(), updates, loading)
+
+    def full_moments(
+        self, stepped: Iterable[Tensor], updates: int, loading: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        with_one_moment = self.optimizer.layout.parts.keys() if isinstance(self.optimizer, muon.Muon) else ()
+        return optim.full_moments(self.optimizer, stepped, updates, loading, with_one_moment)

@@ -13,17 +13,20 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from loratrain import InputError, optim, pretrained, user_path
-from loratrain.backends import optimizer_trial
+from loratrain import InputError, pretrained, user_path
+from loratrain.backends import muon, optimizer_trial
 from loratrain.backends.base import Backend, OptimizerBuilder
 from loratrain.backends.ranks import Ranks
 from loratrain.config import Config, Deepspeed
+from loratrain.fused.projection import forget_casts
 from loratrain.prepare.encoding import read_json
-from loratrain.pretrained.weights import outside_blocks
+from loratrain.pretrained.weights import modules_outside_blocks, outside_blocks, start_magnitudes
 
 NOT_FOR_DEEPSPEED = {"train_batch_size", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast"}
+NO_MODULE = -1  # DeepSpeed numbers its modules from 0
 
 
 def deepspeed_settings(flags: Deepspeed, clip: float) -> tuple[dict[str, Any], list[str]]:
@@ -110,11 +113,10 @@ class DeepSpeed(Backend):
 
     # --- Wrapping
 
-    def wrap(self, model: Any) -> None:
-        super().wrap(model)
+    def start_optimizer(self) -> None:
         for weight in self.trainable.values():  # DeepSpeed clips by itself, so it must get the true gradients
             self.hooks.append(weight.register_hook(lambda grad: grad * self.unscale))
-        self.engine = self.library.initialize(model=model, optimizer=self.optimizer, config=self.settings)[0]
+        self.engine = self.library.initialize(model=self.unwrapped, optimizer=self.optimizer, config=self.settings)[0]
         self.model = self.engine
         self.zero = self.engine.optimizer
         if self.zero.optimizer is not self.optimizer:  # it builds an Adagrad anew, over the master copies
@@ -125,6 +127,7 @@ class DeepSpeed(Backend):
         if self.stage < 3:
             self.materialise(model)
             return
+        start_magnitudes(modules_outside_blocks(model, model.blocks), self.base_dtype)
         weight: Any  # DeepSpeed adds attributes to it
         for weight in outside_blocks(model, model.blocks):  # the embeddings are large, so only their slices are cast
             weight.data = weight.data.to(self.ranks.device, copy=True)  # DeepSpeed writes to it
@@ -181,6 +184,7 @@ class DeepSpeed(Backend):
 
     def step(self) -> float:
         self.engine.step()
+        forget_casts()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
 
     # --- Weights
@@ -213,6 +217,22 @@ class DeepSpeed(Backend):
     def reshard(self) -> None:
         if self.stage == 3:  # the engine's own method also collects garbage, which takes far longer
             self.zero.empty_partition_cache()
+
+    def gathered_bytes(self) -> int:
+        if self.stage < 3:
+            return 0
+        return sum(weight.ds_numel * weight.ds_tensor.itemsize for weight in self.unwrapped.parameters())
+
+    def keep_gathered(self, keep: bool) -> None:
+        if self.stage < 3:
+            return
+        for weight in self.unwrapped.parameters():  # it does not let go of one that another module may still need
+            if keep:
+                weight.ds_active_sub_modules.add(NO_MODULE)
+            else:
+                weight.ds_active_sub_modules.discard(NO_MODULE)
+        if not keep:
+            self.reshard()
 
     # --- Gradients
 
@@ -261,13 +281,51 @@ class DeepSpeed(Backend):
             groups[self.zero.sub_group_to_group_id[number]].append(master)
         return groups
 
+    def muon_layout(self) -> muon.Layout:
+        shapes = {self.trainable[name]: self.shapes[name] for name in self.muon_names}
+        weights_by_master = self.zero.fp16_groups if self.stage == 3 else self.zero.round_robin_bit16_groups
+        parts = {}
+        for number, (master, weights) in enumerate(zip(self._masters(), weights_by_master, strict=True)):
+            if weights[0] not in shapes:  # a group of AdamW's
+                continue
+            own_shapes = [shapes[weight] for weight in weights]
+            if self.stage == 3:
+                parts[master] = _slices_end_to_end(own_shapes, self.ranks)
+            else:
+                first = self.ranks.rank * master.numel()
+                offsets = self.zero.round_robin_bit16_offsets[number]
+                parts[master] = _within_range(own_shapes, offsets, first, first + master.numel())
+        return muon.Layout(parts, dist.group.WORLD)
+
     def link_state(self) -> None:
         if self.stage < 3:
             self.zero._relink_hp_params_optimizer_state()
 
     @contextlib.contextmanager
     def moments(self, updates: int, loading: bool) -> Iterator[None]:
-        with optim.full_moments(self.optimizer, self._masters(), updates, loading):
+        with self.full_moments(self._masters(), updates, loading):
             self.link_state()
             yield
         self.link_state()
+
+
+def _within_range(shapes: Sequence[torch.Size], offsets: Sequence[int], first: int, end: int) -> list[muon.Part]:
+    """Stages 1 and 2 lay a group's weights end to end, at `offsets`. A rank's master copy is one range of that."""
+    parts = []
+    for shape, offset in zip(shapes, offsets, strict=True):
+        start = max(offset, first)
+        size = max(0, min(offset + shape.numel(), end) - start)
+        parts.append(muon.Part(shape, start - offset, size, start - first))
+    return parts
+
+
+def _slices_end_to_end(shapes: Sequence[torch.Size], ranks: Ranks) -> list[muon.Part]:
+    """Stage 3 cuts each weight into equal slices, padding the last. A rank's master copy has its slice of each."""
+    parts = []
+    offset = 0
+    for shape in shapes:
+        padded = math.ceil(shape.numel() / ranks.world_size)
+        start = ranks.rank * padded
+        parts.append(muon.Part(shape, start, max(0, min(padded, shape.numel() - start)), offset))
+        offset += padded
+    return parts

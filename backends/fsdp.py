@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from loratrain import InputError, optim, pretrained
-from loratrain.backends import optimizer_trial
+from loratrain.backends import muon, optimizer_trial
 from loratrain.backends.base import Backend, OptimizerBuilder
 from loratrain.backends.ranks import Ranks, ranks_on_this_node
 from loratrain.config import Config, Fsdp
+from loratrain.pretrained.weights import modules_outside_blocks, start_magnitudes
 
 
 def mesh_layout(flags: Fsdp, world_size: int, ranks_on_node: Callable[[], int]) -> tuple[int, ...]:
@@ -41,6 +42,7 @@ class FSDP(Backend):
         # The root unit stays gathered for a whole pass, and this table is read once and may be half of the model.
         layer_embeddings = getattr(model, "layer_embeddings", None)
         self.large_tables = [layer_embeddings.table] if layer_embeddings else []
+        start_magnitudes(modules_outside_blocks(model, self.blocks), self.base_dtype)
         with _parameters_start_frozen():
             for block in self.blocks:
                 self.materialise(block)
@@ -82,6 +84,16 @@ class FSDP(Backend):
         super().check_optimizer(optimizer)
         optimizer_trial.check_dtensors(optimizer)
 
+    def muon_layout(self) -> muon.Layout:
+        """Rows are shared out as `gather` says. A replica's ranks join its matrices among themselves."""
+        parts: dict[Tensor, list[muon.Part]] = {}
+        for name in self.muon_names:
+            weight, shape = self.trainable[name], self.shapes[name]
+            full_shard = math.ceil(shape[0] / self.base_shards) * shape[1:].numel()
+            start = self.mesh.get_local_rank("shard") * full_shard
+            parts[weight] = [muon.Part(shape, start, optim.local(weight).numel())]
+        return muon.Layout(parts, self.mesh.get_group("shard"))
+
     def gather(self, tensors: list[Any]) -> list[Tensor]:
         """In one collective. Ranks have equally many of a tensor's rows; the last have fewer, and are padded."""
         if not tensors:
@@ -102,9 +114,19 @@ class FSDP(Backend):
     def fill(self, tensor: Any, values: Tensor) -> None:
         tensor.to_local().copy_(optim.laid_out_like(tensor, values).to_local())
 
+    def gathered_bytes(self) -> int:
+        return sum(weight.numel() * weight.itemsize for weight in self.model.parameters())
+
     def reshard(self) -> None:
         for module in (self.model, *self.large_tables, *self.blocks):
             module.reshard()
+
+    def keep_gathered(self, keep: bool) -> None:
+        for module in (self.model, *self.large_tables, *self.blocks):
+            usually_reshards = self.config.fsdp.strategy != "grad_op" or module in self.large_tables
+            module.set_reshard_after_forward(usually_reshards and not keep, recurse=False)
+        if not keep:
+            self.reshard()
 
 
 @contextlib.contextmanager

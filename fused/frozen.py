@@ -1,6 +1,7 @@
 """The frozen half of a linear layer: its weight, dense or quantised to 4 or 8 bits, and the products with it."""
 
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.fused.products import product
-from loratrain.fused.quantised import dequantise, quantise, quantised_product
+from loratrain.fused.quantised import dequantise, product_on_codes, quantise, quantised_product
+
+InDecoding = Literal["dequantised", "codes"]  # once, and kept; or not at all, by a kernel that reads 4-bit codes
+MOST_TOKENS_ON_CODES = 128  # more are whole prompts, which repay dequantising
 
 
 def frozen(values: Tensor) -> nn.Parameter:
@@ -59,10 +63,19 @@ class FrozenLinear(FrozenWeight):
 
     def __init__(self, in_features: int, out_features: int, bias: bool, transposed: bool = False) -> None:
         super().__init__((out_features, in_features), bias, transposed)
+        self.in_decoding: InDecoding | None = None
+        self.dequantised: Tensor | None = None
+
+    def decode_by(self, way: InDecoding | None) -> None:
+        """How a quantised W is multiplied with a few tokens at a time, until this is called with None."""
+        self.in_decoding = way
+        self.dequantised = None
 
     def base(self, x: Tensor) -> Tensor:
         """The reference, under autograd."""
         dtype = self.compute_dtype or x.dtype
+        if self.in_decoding and not torch.is_grad_enabled():
+            return self._forward_onto(x, self.weight, None)
         bias = None if self.bias is None else self.bias.to(dtype)
         return F.linear(x.to(dtype), self.dense(dtype), bias).to(x.dtype)
 
@@ -102,9 +115,20 @@ class FrozenLinear(FrozenWeight):
     def _forward_onto(self, x: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor:
         if self.quant == "none":
             y = product(x, weight.T, add_to)
+        elif self.in_decoding == "dequantised" or (self.in_decoding == "codes" and len(x) <= MOST_TOKENS_ON_CODES):
+            y = self._decoding_product(x, weight)
+            y = y if add_to is None else add_to.add_(y)
         else:
             y = self._quantised_product(x, weight, add_to, forward=True)
         return y if self.bias is None else y.add_(self.bias)
+
+    def _decoding_product(self, x: Tensor, codes: Tensor) -> Tensor:
+        dtype = self.compute_dtype or x.dtype
+        if self.in_decoding == "codes":
+            return product_on_codes(x.to(dtype), codes, self.scales(), self.quant, self.out_features).to(x.dtype)
+        if self.dequantised is None:  # not before now: a sharded weight is whole only within its block's forward
+            self.dequantised = self.dense(dtype)
+        return product(x.to(dtype), self.dequantised.T).to(x.dtype)
 
     def _quantised_product(self, x: Tensor, codes: Tensor, add_to: Tensor | None, *, forward: bool) -> Tensor:
         width = self.out_features if forward else self.in_features

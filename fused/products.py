@@ -80,6 +80,14 @@ def gradient_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     return (left.T @ right).to(dtype)
 
 
+def fp32_scores(q: Tensor, keys: Tensor) -> Tensor:
+    """q @ keysᵀ over two batch dimensions. Half precision is too coarse for large scores."""
+    if q.dtype.itemsize == 2 and _can_return_fp32(q):
+        scores = torch.bmm(q.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
+        return scores.unflatten(0, q.shape[:2])
+    return q.float() @ keys.float().mT
+
+
 def _can_return_fp32(x: Tensor) -> bool:
     """cuBLAS sums in fp32 anyway, and can hand that sum over: no rounding, and no cast."""
     if x.device.type == "cpu" or torch.version.hip or torch.compiler.is_compiling():

@@ -90,6 +90,19 @@ def quantised_product(
     return y if add_to is None else add_to.add_(y)
 
 
+def product_on_codes(x: Tensor, codes: Tensor, scales: Sequence[Tensor], kind: str, width: int) -> Tensor:
+    """x Wᵀ for nf4 and fp4. On a card and for a few tokens, bitsandbytes does that without ever writing W."""
+    import loratrain.fused.bnb  # noqa: F401  it registers the operator
+
+    absmax = scales[0]
+    nested = {}
+    if len(scales) > 1:
+        absmax = scales[1]
+        nested = {"absmax_8bit": scales[0], "absmax_code": scales[2], "absmax_offset": scales[3]}
+    y: Tensor = torch.ops.bitsandbytes.gemm_4bit(x, codes.view(-1, 1), (width, x.shape[-1]), absmax, 64, kind, **nested)
+    return y
+
+
 # An operator, so that torch.compile can't look inside and keep forward's dequantised W for backward.
 @torch.library.custom_op("loratrain::quantised_product", mutates_args=())
 def _opaque_product(

@@ -13,6 +13,7 @@ from loratrain import InputError, limits, printable
 from loratrain.config import Config
 from loratrain.launch import trained
 from loratrain.plugins import Run
+from loratrain.plugins._decoding import model_for
 from loratrain.plugins._loading import load
 from loratrain.prepare.examples import Encoder
 from loratrain.prepare.layouts import Columns, Conversation, asked
@@ -63,16 +64,13 @@ class Speaker:
     ) -> Iterator[tuple[int, int]]:
         """Yields a conversation's number and its next token. `config` says how to sample, for this once."""
         config = config or self.config
-        return generate(
-            self.run.model,
-            self.run.architecture,
-            [self.encode(chat) for chat in conversations],
-            config.max_tokens,
-            self.encoder.stop_tokens(),
-            self.run.device,
-            config.temperature,
-            config.top_p,
-        )
+        run = self.run
+        prompts = [self.encode(chat) for chat in conversations]
+        stop = self.encoder.stop_tokens()
+        with model_for(run, len(prompts), max(map(len, prompts), default=0) + config.max_tokens) as model:
+            yield from generate(
+                model, run.architecture, prompts, config.max_tokens, stop, run.device, config.temperature, config.top_p
+            )
 
     def say(self, turns: list[Message]) -> str:
         """Prints the answer as it comes. Ctrl-C ends the answer, not the chat."""

@@ -115,10 +115,13 @@ class Attention(Mixer, UsesKernels):
         return context.attention(self.window, flash_takes(self.head_size))
 
     def bind(self, context: Context, layer: int) -> Attend:
-        kernel = self.kernel(context)
-        if context.cache is not None:
-            return functools.partial(context.cache.attend, layer, context.batch, self.window, kernel)
-        return functools.partial(attend_packed, kernel, context.batch.documents)
+        cache, batch = context.cache, context.batch
+        if cache is None:
+            return functools.partial(attend_packed, self.kernel(context), batch.documents)
+        if layer not in cache.layers:  # whole prompts
+            return functools.partial(cache.attend, layer, batch, self.window, self.kernel(context))
+        attend = context.shared((cache, self.window), lambda: cache.next_token(batch, self.window))
+        return functools.partial(attend, layer)
 
     # --- What it says of itself ---
 

@@ -1,4 +1,15 @@
-"""What decoding keeps of the tokens that it has read."""
+"""What decoding keeps of the tokens that it has read.
+
+A first pass reads whole prompts into an empty cache, and each later one a single token of each row.
+Shapes: R rows, D values in a head, and H heads that share a key.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +17,7 @@ from torch import Tensor
 
 from loratrain.batch import Batch
 from loratrain.fused.attention import Attend, softmax_with_sinks
+from loratrain.fused.products import fp32_scores
 
 
 class KeyValueCache:
@@ -13,8 +25,8 @@ class KeyValueCache:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self.layers: dict[int, Tensor] = {}  # [2, rows, kv_heads, length, D]
-        self.states: dict[int, tuple[Tensor, ...]] = {}  # each [rows, ...], after the row's last token
+        self.layers: dict[int, Tensor] = {}  # [2, R, kv_heads, length, D]
+        self.states: dict[int, tuple[Tensor, ...]] = {}  # each [R, ...], after the row's last token
 
     def attend(
         self,
@@ -27,33 +39,74 @@ class KeyValueCache:
         v: Tensor,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """The first batch holds whole prompts, and each later one a single token of each row."""
-        documents = batch.documents
-        is_prefill = layer not in self.layers
-        if is_prefill:
-            self.layers[layer] = k.new_zeros(2, len(documents.lengths), k.shape[1], self.length, k.shape[2])
-        keys, values = self.layers[layer]
-        keys[batch.owners, :, batch.positions] = k
-        values[batch.owners, :, batch.positions] = v
-        if is_prefill:
-            return attention(q, k, v) if sinks is None else attention(q, k, v, sinks=sinks)
+        """Keeps k and v. `attention` is for whole prompts."""
+        if layer in self.layers:
+            return self.next_token(batch, window)(layer, q, k, v, sinks)
+        self.layers[layer] = k.new_zeros(2, len(batch.documents.lengths), k.shape[1], self.length, k.shape[2])
+        self._write(layer, batch.owners, batch.positions, k, v)
+        return attention(q, k, v) if sinks is None else attention(q, k, v, sinks=sinks)
 
-        longest = max(documents.key_lengths)
-        distance = batch.positions[:, None, None, None] - torch.arange(longest, device=q.device)
-        is_seen = (distance >= 0) & (distance < (window or longest))  # [rows, 1, 1, longest]
-        grouped = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key act as its queries
-        keys = keys[:, :, :longest]
-        values = values[:, :, :longest]
+    def next_token(self, batch: Batch, window: int) -> Callable[..., Tensor]:
+        """Attention for one more token of each row, as a function of a layer's number, q, k and v."""
+        keys = min(max(batch.documents.key_lengths), self.length)
+        return functools.partial(self._attend_next, batch, is_seen(batch.positions, keys, window))
+
+    def _attend_next(
+        self, batch: Batch, seen: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        self._write(layer, batch.owners, batch.positions, k, v)
+        keys, values = self.layers[layer][:, :, :, : seen.shape[-1]].unbind()
+        q = q.unflatten(1, (k.shape[1], -1))  # [R, kv_heads, H, D]: the heads that share a key act as its queries
         if sinks is None:
-            return F.scaled_dot_product_attention(grouped, keys, values, is_seen).flatten(1, 2)
+            return F.scaled_dot_product_attention(q, keys, values, seen).flatten(1, 2)
+        weights = attention_weights(fp32_scores(q, keys) * q.shape[-1] ** -0.5, seen, sinks)
+        return (weights.to(v.dtype) @ values).flatten(1, 2)
 
-        scores = ((grouped * q.shape[-1] ** -0.5) @ keys.mT).float()  # [rows, kv_heads, heads for each, longest]
-        weights = softmax_with_sinks(scores.masked_fill(~is_seen, -torch.inf), sinks.view(k.shape[1], -1, 1))
-        return torch.matmul(weights.to(v.dtype), values).flatten(1, 2)
+    def _write(self, layer: int, rows: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
+        keys, values = self.layers[layer].unbind()
+        keys[rows, :, places] = k
+        values[rows, :, places] = v
 
     def select_rows(self, rows: list[int]) -> None:
-        """Keeps these rows, in this order. A row may be repeated."""
+        """Copies these rows, in this order. A row may be repeated."""
         for layer, cached in self.layers.items():
             self.layers[layer] = cached[:, rows]
+        self._select_states(rows)
+
+    def keep_rows(self, rows: list[int]) -> None:
+        """Drops the others in place, where a CUDA graph still finds the rest. A row may only move to a freed place."""
+        places = [place for place, row in enumerate(rows) if place != row]
+        for layer, cached in self.layers.items():
+            for place in places:
+                cached[:, place] = cached[:, rows[place]]
+            self.layers[layer] = cached[:, : len(rows)]
+        self._select_states(rows)
+
+    def _select_states(self, rows: list[int]) -> None:
         for layer, states in self.states.items():
             self.states[layer] = tuple(state[rows] for state in states)
+
+    def extend(self, other: Self) -> None:
+        """Takes over another's rows, after its own."""
+        for layer, cached in self.layers.items():
+            self.layers[layer] = torch.cat([cached, other.layers.pop(layer)], dim=1)
+        for layer, states in self.states.items():
+            self.states[layer] = tuple(map(torch.cat, zip(states, other.states.pop(layer), strict=True)))
+
+    def alias(self) -> Self:
+        """The same memory, with as many rows as now, whatever `keep_rows` drops later."""
+        alias = copy.copy(self)
+        alias.layers = dict(self.layers)
+        return alias
+
+
+def is_seen(positions: Tensor, keys: int, window: int) -> Tensor:
+    """[R, 1, 1, keys]: which of the first keys a query at each of these positions sees."""
+    distance = positions[:, None, None, None] - torch.arange(keys, device=positions.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def attention_weights(scores: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
+    """From scores [R, kv_heads, H, keys]."""
+    scores = torch.where(seen, scores, -torch.inf)
+    return scores.softmax(-1) if sinks is None else softmax_with_sinks(scores, sinks.view(scores.shape[1], -1, 1))

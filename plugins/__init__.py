@@ -21,6 +21,7 @@ from loratrain.redaction import hidden
 if TYPE_CHECKING:
     import torch
 
+    from loratrain.backends.base import Backend
     from loratrain.backends.ranks import Ranks
     from loratrain.config import Config
     from loratrain.data import Batch, Loader, Step
@@ -60,6 +61,7 @@ class Run:
     architecture: Architecture = field(init=False)
     total_steps: int = field(init=False)
     adapter_weights: int = field(init=False)  # how many values are trained
+    has_dora: bool = field(default=False, kw_only=True)  # by --lora.dora, or by --model.adapter
     base_shards: int = 1  # over how many ranks the base is spread
     micro_tokens: int = field(init=False)  # on_plan may set this and the next
     checkpoint_layers: int = field(init=False)
@@ -76,6 +78,7 @@ class Run:
     own_weights: Callable[[], list[torch.Tensor]] = field(init=False)  # this rank's part of what is trained
     get_weights: Callable[[Sequence[str]], list[torch.Tensor]] = field(init=False)  # whole; all ranks must call it
     set_weights: Callable[[dict[str, torch.Tensor]], None] = field(init=False)  # likewise
+    backend: Backend | None = field(default=None, kw_only=True)  # for the built-in plugins: its methods may change
     # on_start
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # plugins' own: rank 0's are saved, and come back
     # only within on_gradients: whole and by name, and all ranks must call them
@@ -231,6 +234,8 @@ class Task(Plugin):
     """Drop an example with no trained token. Where it is kept, the model's output is that at its last token."""
     reads_labels: ClassVar[bool] = False
     """Its head is sized from the data, so `loratrain plan` asks for it only if there is some."""
+    shows_labels: ClassVar[bool] = False
+    """Its loss reads each example's label beside the trained tokens, so `loratrain preview` shows that too."""
     sequences_per_example: ClassVar[int] = 1
     """For the memory plan: 2 for a pair, where each may be --data.max-length long."""
 
@@ -251,6 +256,10 @@ class Task(Plugin):
 
     def reserved_bytes(self, run: Run, longest: int) -> dict[str, int]:
         """Entries of `run.reserved` that depend on the longest example, which the memory plan tries other values of."""
+        return {}
+
+    def other_models(self, run: Run) -> dict[str, Origin]:
+        """Those that it reads besides, by their role. Asked before any weight loads; a resume needs the same ones."""
         return {}
 
     def head(self, run: Run) -> Head | None:

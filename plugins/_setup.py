@@ -53,7 +53,7 @@ def prepare_data(run: Run, hook: Hooks) -> None:
 def count_steps(run: Run) -> int:
     config = run.config
     _, jobs = run.part
-    batches = data.steps_per_epoch(len(run.dataset.train), config.batch_size * jobs)
+    batches = data.steps_per_epoch(run.dataset.train.epoch_length(), config.batch_size * jobs)
     steps = config.epochs * (batches * run.task.steps_per_batch)
     return config.max_steps or max(1, math.ceil(round(steps, 6)))  # 0.1 * 30 is a little over 3
 
@@ -71,6 +71,7 @@ def note_sizes(run: Run, network: pretrained.Network) -> None:
     run.architecture = network.shape
     _context_parallel.check(run.config, run.world_size, network.shape)
     run.adapter_weights = sum(weight.numel() for weight in network.trainable().values())
+    run.has_dora = bool(network.adapter and network.adapter.dora)
     run.table_weights = network.table_weights()
 
 
@@ -134,7 +135,8 @@ def _why_nothing_is_offloaded(run: Run) -> str | None:
 
 def sources(run: Run) -> list[Repository]:
     """What the run reads its weights from."""
-    return [source for source in (run.origin.base, run.origin.adapter) if source]
+    origins = [run.origin, *run.task.other_models(run).values()]
+    return [source for origin in origins for source in (origin.base, origin.adapter) if source]
 
 
 def wrap(run: Run, hook: Hooks, network: pretrained.Network, backend: Backend) -> None:
@@ -146,6 +148,7 @@ def wrap(run: Run, hook: Hooks, network: pretrained.Network, backend: Backend) -
     stays_narrow = run.base_dtype not in (None, run.dtype)
     backend.base_dtype = None if stays_narrow else run.dtype  # a cast would round the base's few fp32 vectors
     backend.wrap(network.model)
+    run.backend = backend
     run.model = backend.model
     run.own_weights = backend.own_weights
     run.get_weights = get_weights

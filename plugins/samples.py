@@ -42,15 +42,17 @@ class Samples(Plugin):
         self.answer(run, run.result["exported_step"], "after training")
 
     def answer(self, run: Run, step: int, moment: str) -> None:
+        from loratrain.plugins._decoding import model_for
         from loratrain.sampling import generate
 
         encoder = run.dataset.encoder
         prompts = [encoder.prompt([{"role": "user", "content": text}], self.system) for text in self.prompts]
         answers: list[list[int]] = [[] for _ in prompts]
         stop_tokens = encoder.stop_tokens()
-        for row, token in generate(run.model, run.architecture, prompts, self.max_tokens, stop_tokens, run.device):
-            answers[row].append(token)
-            run.passes_done += 1
+        with model_for(run, len(prompts), max(map(len, prompts)) + self.max_tokens) as model:
+            for row, token in generate(model, run.architecture, prompts, self.max_tokens, stop_tokens, run.device):
+                answers[row].append(token)
+                run.passes_done += 1
         for prompt, tokens in zip(self.prompts, answers, strict=True):
             answer = encoder.tokenizer.decode(tokens)
             run.log(printable(f"Prompt: {prompt}\nAnswer {moment}: {answer}"))

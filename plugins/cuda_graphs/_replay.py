@@ -30,6 +30,10 @@ def record(work: Callable[[], None], pool: Any) -> Callable[[], None]:
     return graph.replay
 
 
+def reason_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 class Blocks(nn.Module):
     """The decoder's blocks, with stand-ins for their trainable weights that share those weights' memory.
 
@@ -128,7 +132,7 @@ class Replayer:
         try:
             return self.add_recording(x, batch)
         except (RuntimeError, checks.Disagreement) as error:  # running out of memory too
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = reason_of(error)
         self.give_up(reason)
         return None
 

@@ -99,6 +99,17 @@ class Memory(Plugin):
         release_freed_memory()
 
 
+def free_bytes(run: Run) -> int:
+    """What this rank can still allocate on its device."""
+    import torch
+
+    from loratrain.backends.ranks import ranks_on_this_node
+
+    if run.device.type == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return free_host_bytes() // (ranks_on_this_node() if run.world_size > 1 else 1)
+
+
 def tightest_rank(run: Run) -> tuple[int, int]:
     """The most bytes that any rank has in use, and the fewest that any has free."""
     import torch

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from loratrain.backends.ranks import from_all_ranks
-from loratrain.plugins import Run
+from loratrain.plugins import Run, _decoding
 from loratrain.plugins.score._questions import Question
 from loratrain.plugins.tasks import _sampling
 from loratrain.prepare.examples import Example
@@ -34,14 +34,8 @@ class Sampler:
 
     def cache_bytes(self, run: Run) -> int:
         """Of the largest batch."""
-        shape = run.architecture
-        itemsize = run.dtype.itemsize
-        state_bytes = sum(mixer.state_bytes(itemsize) for mixer in shape.mixers)
-        most = 0
-        for batch in self.batches:
-            length = min(len(self.prompts[batch[-1]].tokens) + self.max_tokens, shape.max_positions)
-            most = max(most, len(batch) * (length * shape.cached_values() * itemsize + state_bytes))
-        return most
+        sizes = [(len(batch), len(self.prompts[batch[-1]].tokens) + self.max_tokens) for batch in self.batches]
+        return max((_decoding.cache_bytes(run, rows, longest) for rows, longest in sizes), default=0)
 
     def answers(self, run: Run, is_cancelled: Callable[[], bool]) -> list[list[int]] | None:
         """Each with the token that ends it. `is_cancelled` is asked before each pass. None if it says so."""

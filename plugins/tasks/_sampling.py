@@ -1,7 +1,6 @@
 """Samples answers on all ranks at once, and has them rewarded."""
 
-import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,10 +8,10 @@ import torch
 
 from loratrain import InputError, data
 from loratrain.backends.ranks import from_all_ranks, max_over_ranks
-from loratrain.plugins import Run
-from loratrain.plugins.tasks._answers import Answer, Reward
-from loratrain.prepare.examples import Encoder, Example
-from loratrain.sampling import decode, sample
+from loratrain.plugins import Run, _decoding
+from loratrain.plugins.tasks._answers import Answer, Exchange, Reward
+from loratrain.prepare.examples import Example
+from loratrain.sampling import Decoding, entropy, sample
 
 PASSES_OF_PROMPTS = 4  # with nothing kept for backward, so many passes' worth of prompts take the memory of one
 
@@ -55,61 +54,48 @@ def answers(
     `prompt_tokens` is the most that one pass reads; by default that goes by --micro-tokens.
     `max_tokens` is the longest answer to each prompt, at least 1; by default it is the width of `draws`.
     """
+    sampled = [Sampled() for _ in prompts]
+
+    def choose(logits: torch.Tensor, numbers: list[int]) -> torch.Tensor:
+        own_draws = torch.from_numpy(draws[numbers, [len(sampled[number].tokens) for number in numbers]])
+        tokens = sample(logits, temperature, 1.0, own_draws)
+        for number, value in zip(numbers, entropy(logits, temperature).tolist(), strict=True):
+            sampled[number].entropy += value
+        return tokens
+
+    rows = [prompt.tokens.tolist() for prompt in prompts]
+    max_tokens = max_tokens or [draws.shape[1]] * len(prompts)
+    longest = max(map(len, rows), default=0) + draws.shape[1]
     stop_tokens = run.dataset.encoder.stop_tokens()
-    limits = max_tokens or [draws.shape[1]] * len(prompts)
-    entropies = np.zeros(len(prompts))
-    sampled: list[list[int]] = [[] for _ in prompts]
-
-    def is_finished(prompt: Example, answer: list[int], limit: int) -> bool:
-        has_no_position_left = len(prompt.tokens) + len(answer) > run.architecture.max_positions
-        return bool(answer) and (answer[-1] in stop_tokens or len(answer) == limit or has_no_position_left)
-
-    def passes(batch: list[int]) -> Iterator[None]:
-        """Each pass adds a token to the batch's unfinished answers."""
-
-        def choose(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-            position = max(len(sampled[batch[row]]) for row in rows)
-            entropy = torch.special.entr((logits / max(temperature, 1e-9)).softmax(-1)).sum(-1).tolist()
-            for row, value in zip(rows, entropy, strict=True):
-                entropies[batch[row]] += value * (position < limits[batch[row]])
-            return sample(logits, temperature, 1.0, torch.from_numpy(draws[batch, position][rows]))
-
-        tokens = [prompts[number].tokens.tolist() for number in batch]
-        longest = max(limits[number] for number in batch)
-        for chosen in decode(run.model, run.architecture, tokens, longest, stop_tokens, run.device, choose):
-            for row, token in chosen.items():
-                if len(sampled[batch[row]]) < limits[batch[row]]:
-                    sampled[batch[row]].append(token)
-            yield
-
-    batches = decoding_batches(prompts, at_a_time, prompt_tokens or PASSES_OF_PROMPTS * run.micro_tokens)
-    own_passes = itertools.chain.from_iterable(map(passes, batches))
+    prompt_tokens = prompt_tokens or PASSES_OF_PROMPTS * run.micro_tokens
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
-    while True:
-        is_busy = not all(map(is_finished, prompts, sampled, limits))
-        (any_rank_is_busy,) = max_over_ranks([int(is_busy)])
-        if not any_rank_is_busy:
-            return [Sampled(*answer) for answer in zip(sampled, entropies.tolist(), strict=True)]
-        yield data.NOT_YET
-        run.passes_done += 1
-        run.model.eval()
-        if is_busy:
-            next(own_passes)
-        elif run.base_shards > 1:  # the others need this rank's shards
-            with torch.no_grad():
-                run.model(filler, logits=True)
+
+    run.model.eval()
+    with _decoding.model_for(run, min(at_a_time, len(rows)), longest) as model:
+        decoding = Decoding(
+            model, run.architecture, rows, max_tokens, stop_tokens, run.device, choose, at_a_time, prompt_tokens
+        )
+        while max_over_ranks([int(not decoding.is_done())]) == [1]:
+            yield data.NOT_YET
+            run.passes_done += 1
+            if not decoding.is_done():
+                for number, token in decoding.advance().items():
+                    sampled[number].tokens.append(token)
+            elif run.base_shards > 1:  # the others need this rank's shards
+                with torch.no_grad():
+                    model(filler, logits=True)
+    return sampled
 
 
 def reward_and_gather(
-    encoder: Encoder, prompts: Sequence[Example], own_answers: list[list[int]], reward: Reward
-) -> tuple[list[list[int]], np.ndarray]:
+    prompts: Sequence[Example], own_answers: list[Exchange], reward: Reward
+) -> tuple[list[Exchange], np.ndarray]:
     """All ranks' answers, and their rewards. One rank's failure is raised on all, so that they can still save."""
-    stop_tokens = encoder.stop_tokens()
     to_judge = []
-    for prompt, tokens in zip(prompts, own_answers, strict=True):
+    for prompt, answer in zip(prompts, own_answers, strict=True):
         assert prompt.row
-        text = encoder.tokenizer.decode(tokens[:-1] if tokens[-1] in stop_tokens else tokens)
-        to_judge.append(Answer(prompt.row["messages"], prompt.row["columns"], tokens, text))
+        messages, columns = prompt.row["messages"], prompt.row["columns"]
+        to_judge.append(Answer(messages, columns, answer.tokens, answer.text, turns=answer.turns))
 
     own_rewards: list[float] = []
     own_failure = None

@@ -1,0 +1,92 @@
+"""A run's model, set up for decoding: what a pass would gather or dequantise again is kept, where memory is free."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from loratrain.backends.ranks import max_over_ranks
+from loratrain.fused.frozen import FrozenLinear
+from loratrain.plugins import Run, _loading
+from loratrain.plugins.cuda_graphs._tokens import TokenReplayer
+from loratrain.plugins.memory import free_bytes
+
+SPARE_SHARE = 0.7  # of the memory that the cache leaves free. The rest is for the passes
+GRAPHS = "sampling_graphs"  # in run.result["chosen"]: False once one has failed
+
+
+def cache_bytes(run: Run, rows: int, longest: int) -> int:
+    """At most: rows with the same prompt take less."""
+    shape = run.architecture
+    itemsize = run.dtype.itemsize
+    state_bytes = sum(mixer.state_bytes(itemsize) for mixer in shape.mixers)
+    return rows * (min(longest, shape.max_positions) * shape.cached_values() * itemsize + state_bytes)
+
+
+@contextlib.contextmanager
+def model_for(run: Run, rows: int, longest: int) -> Iterator[nn.Module]:
+    """For one `Decoding`, of so many rows at a time. All ranks must call this."""
+    if not run.config.speed.fused:
+        yield run.model
+        return
+    spare = int(SPARE_SHARE * (free_bytes(run) - cache_bytes(run, rows, longest)))
+    with contextlib.ExitStack() as undo:
+        if run.backend and run.base_shards > 1:
+            spare = -max_over_ranks([-spare])[0]  # the ranks must decide alike
+            needed = run.backend.gathered_bytes()
+            if needed <= spare:
+                spare -= needed
+                run.backend.keep_gathered(True)
+                undo.callback(run.backend.keep_gathered, False)
+        _spare_dequantising(run, spare, undo)
+
+        model = run.model
+        if run.result.get("chosen", {}).get("compile"):
+            model = _Uncompiled(model)
+        if can_replay(run):
+            model = TokenReplayer(model, run.dtype, lambda reason: _give_up_graphs(run, reason))
+        yield model
+
+
+def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> None:
+    """As many layers as fit are dequantised once. On a card, the others are multiplied as their 4-bit codes."""
+    for layer in run.model.modules():
+        if not isinstance(layer, FrozenLinear) or layer.quant == "none":
+            continue
+        needed = layer.in_features * layer.out_features * (layer.compute_dtype or run.dtype).itemsize
+        if needed <= spare:
+            spare -= needed
+            layer.decode_by("dequantised")
+        elif run.device.type == "cuda" and layer.quant != "int8":
+            layer.decode_by("codes")
+        undo.callback(layer.decode_by, None)
+
+
+def can_replay(run: Run) -> bool:
+    """A replay runs no Python: none of a plugin's hooks, and none of those by which a backend moves the weights."""
+    config = run.config
+    is_plain = config.backend == "ddp" or not run.trains
+    is_ours = run.architecture.has_our_layers and _loading.has_only_built_ins(config)
+    has_failed = run.result.get("chosen", {}).get(GRAPHS) is False
+    return run.device.type == "cuda" and is_plain and is_ours and not config.deterministic and not has_failed
+
+
+def _give_up_graphs(run: Run, reason: str) -> None:
+    run.result.setdefault("chosen", {})[GRAPHS] = False
+    print(f"notice: a CUDA graph failed its check: {reason}. Sampling goes on without them.", file=sys.stderr)
+
+
+class _Uncompiled(nn.Module):
+    """The blocks were compiled for training. Decoding would have them compiled several times more, for no gain."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        with torch.compiler.set_stance("force_eager"):
+            return self.model(*inputs, **named)
