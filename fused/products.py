@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FEW_TOKENS = 16  # up to here, as in generation, a product waits for memory and not for arithmetic
+FEW_FOR_ONEDNN = range(5, 65)  # tokens. In fp32, it reads W as it lies, where MKL would first copy it into panels
 
 _CPU = torch.cpu.get_capabilities()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
@@ -25,13 +26,28 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. For a few tokens, as in generation, MKL is faster with W first; for one, with a slice a core."""
-    if torch.compiler.is_compiling() or len(x) > FEW_TOKENS or x.device.type != "cpu":
+    """F.linear. For a few tokens, as in generation, a CPU is faster with W first."""
+    y = None if torch.compiler.is_compiling() or not x.is_cpu else _weight_first(x, weight)
+    if y is None:
         return F.linear(x, weight, bias)
-    slices = math.gcd(len(weight), torch.get_num_threads()) if len(x) == 1 else 1
-    y = torch.bmm(weight.unflatten(0, (slices, -1)), x.T.expand(slices, -1, -1)).flatten(0, 1).T
-    y = y.clone(memory_format=torch.contiguous_format)  # no view: callers add to it in place
-    return y if bias is None else y.add_(bias)
+    return _own(y) if bias is None else _own(y).add_(bias)
+
+
+def _own(y: Tensor) -> Tensor:
+    """No view: callers add to it in place."""
+    return y if y._base is None else y.clone(memory_format=torch.contiguous_format)
+
+
+def _weight_first(x: Tensor, weight: Tensor) -> Tensor | None:
+    """(W xᵀ)ᵀ, or None if x has too many tokens for that to pay."""
+    tokens = x.shape[0]
+    if tokens in FEW_FOR_ONEDNN and x.dtype == torch.float32 and _HAS_ONEDNN and not torch.is_grad_enabled():
+        transposed: Tensor = torch.ops.mkldnn._linear_pointwise.default(weight, x, None, "none", [], "")
+        return transposed.T
+    if tokens > FEW_TOKENS:
+        return None
+    slices = math.gcd(weight.shape[0], torch.get_num_threads()) if tokens == 1 else 1  # one for each core
+    return torch.bmm(weight.unflatten(0, (slices, -1)), x.T.expand(slices, -1, -1)).flatten(0, 1).T
 
 
 def product(x: Tensor, frozen: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -43,14 +59,13 @@ def product(x: Tensor, frozen: Tensor, add_to: Tensor | None = None) -> Tensor:
         _opaque_add_product(x, frozen, add_to)
         return add_to
     frozen = frozen.to(x.dtype)
-    if x.device.type == "cpu":
-        y: Tensor | None = None
-        if len(x) <= FEW_TOKENS and frozen.T.is_contiguous():
-            y = linear(x, frozen.T)
-        elif ONEDNN_FOR_FP32 and x.dtype == torch.float32:
-            y = torch.ops.mkldnn._linear_pointwise(x, frozen.T, None, "none", [], "")
+    if x.is_cpu:
+        weight = frozen.T
+        y = _weight_first(x, weight) if weight.is_contiguous() else None
+        if y is None and ONEDNN_FOR_FP32 and x.dtype == torch.float32:
+            y = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
         if y is not None:
-            return y if add_to is None else add_to.add_(y)
+            return _own(y) if add_to is None else add_to.add_(y)
     return x @ frozen if add_to is None else add_to.addmm_(x, frozen)
 
 

@@ -20,6 +20,8 @@ def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _Rotate.rotation(x, cos, sin, 1)
     rotated: Tensor = _Rotate.apply(x, cos, sin)
     return rotated
 
