@@ -26,6 +26,7 @@ from loratrain.batch import concatenate
 if TYPE_CHECKING:
     from loratrain.prepare.dataset import Rows
     from loratrain.prepare.examples import Example
+    from loratrain.prepare.mixed_stream import MixedStream
     from loratrain.prepare.stream import Offer, Position, Stream
 
 MIN_SHARED_TOKENS = 8  # a shorter prefix saves less than its bookkeeping costs
@@ -69,6 +70,9 @@ class Loader:
 
         `part` (i, n) makes this the i-th of n jobs, which draw n batches a step between them.
         """
+        if rows.mixture:
+            yield from self._mixed(rows, batch_size, seed, steps, part)
+            return
         _, jobs = part
         rows_per_step = batch_size * jobs
         per_epoch = steps_per_epoch(len(rows), rows_per_step)
@@ -81,12 +85,28 @@ class Loader:
             chosen = own_part(order[start : start + rows_per_step], part)
             yield self.step([rows[row] for row in chosen])
 
+    def _mixed(
+        self, rows: Rows, batch_size: int, seed: int | None, steps: range, part: tuple[int, int]
+    ) -> Iterator[Step]:
+        """Under --data.weights, the draws go on from epoch to epoch, and no step is short."""
+        _, jobs = part
+        drawn = rows.drawn(seed, first=steps.start * batch_size * jobs)
+        for _ in steps:
+            chosen = own_stretch(list(itertools.islice(drawn, batch_size * jobs)), part)
+            yield self.step([rows[row] for row in chosen])
+
     def evaluation(self, rows: Rows) -> Iterator[Step]:
-        steps = range(steps_per_epoch(len(rows), EVALUATION_ROWS))
-        return self.training(rows, EVALUATION_ROWS, None, steps)
+        """Each row once, in file order."""
+        for start in range(0, len(rows), EVALUATION_ROWS):
+            yield self.step([rows[row] for row in range(len(rows))[start : start + EVALUATION_ROWS]])
 
     def streamed(
-        self, stream: Stream, batch_size: int, position: Position | None, steps: range, part: tuple[int, int] = (0, 1)
+        self,
+        stream: Stream | MixedStream,
+        batch_size: int,
+        position: Position | None,
+        steps: range,
+        part: tuple[int, int] = (0, 1),
     ) -> Iterator[Step]:
         """Each rank brings its own rows; pooled, they are dealt by cost like any others."""
         group = dist.new_group(backend="gloo")  # of its own, since the prefetch thread uses it
@@ -97,7 +117,8 @@ class Loader:
             return offers
 
         def make_step(examples: list[Example], position_after: Position) -> Step:
-            return dataclasses.replace(self.step(own_part(examples, part)), position=position_after)
+            own = own_stretch(examples, part) if stream.mixture else own_part(examples, part)
+            return dataclasses.replace(self.step(own), position=position_after)
 
         _, jobs = part
         batches = stream.batches(batch_size * jobs, self.rank, self.world_size, gather, position)
@@ -144,6 +165,13 @@ def own_part(rows: Any, part: tuple[int, int]) -> Any:
     """Of a step that several jobs share. Where there are too few rows to go round, one is used again."""
     job, jobs = part
     return rows[job % len(rows) :: jobs]
+
+
+def own_stretch(rows: Any, part: tuple[int, int]) -> Any:
+    """The same for a mixture, of which every n-th row might be of one source."""
+    job, jobs = part
+    size = len(rows) // jobs
+    return rows[job * size : (job + 1) * size]
 
 
 # --- Each rank's part ------------------------------------------------------------------------------

@@ -17,7 +17,7 @@ USUAL_FLAGS = """The flags that most runs need:
   --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set
   --model.name NAME        a Hub id or a folder
   --output-dir FOLDER      the same command resumes the run that is there
-  --task NAME              sft, pretrain, dpo, grpo, ppo, classification, regression or reward
+  --task NAME              sft, pretrain, dpo, kto, grpo, ppo, classification, regression or reward
   --epochs N               or --max-steps N
   --batch-size N           rows in a step, over all ranks
   --optim.lr RATE          the peak learning rate
@@ -44,6 +44,7 @@ COLUMNS = {"data.columns.input": "", "data.columns.target": "", "data.format": "
 CHAT = {"data.system": "", "data.chat_template": "", "data.chat_options": "KEY=VALUE variables for the chat template."}
 ROWS = {
     "data.path": "",
+    "data.weights": "",
     "model.name": "The model whose tokenizer is used: a Hub id or a folder.",
     "task": "",
     **COLUMNS,
@@ -78,6 +79,7 @@ SHOWN: dict[str, dict[str, str]] = {
     },
     "eval": {
         "data.path": f"The rows to score. {FILES}",
+        "data.weights": "With one for each path, each is also scored by itself. Every row still counts once.",
         **MODEL,
         "task": "Whose metrics to report. A run or a classifier brings its own.",
         **COLUMNS,

@@ -42,6 +42,7 @@ from loratrain.prepare.dataset import Rows
 from loratrain.prepare.storage import naming_the_path
 
 MAX_SKIPPED_STEPS = 5  # in a row, once fp16's loss scale can fall no further
+STREAM_RESULTS = ("epoch", "tally", "mixture")  # what result.json gets of a stream's position
 
 
 class Trainer:
@@ -171,7 +172,7 @@ class Trainer:
         progress.position = step.position
         progress.metrics = {"step": run.step} | metrics
         if step.position:
-            run.result["stream"] = {"epoch": step.position["epoch"], "tally": step.position["tally"]}
+            run.result["stream"] = {key: value for key, value in step.position.items() if key in STREAM_RESULTS}
         self.hook("on_step", progress.metrics)
         if progress.last_step_was_skipped:
             run.log(f"warning: step {run.step} changed nothing: its gradient is not finite.")

@@ -10,6 +10,7 @@ from loratrain.backends.ranks import from_rank
 from loratrain.checkpoint.format import State
 from loratrain.config import Config
 from loratrain.config_keys import differences, dotted
+from loratrain.prepare.mixture import mixture_of
 from loratrain.redaction import safe_settings
 
 # What must stay the same for a run to go on, with the settings that can change it.
@@ -18,10 +19,12 @@ FINGERPRINTS = {
     "quantisation": ("quant.",),
     "task": ("task",),
     "data": ("data.", "split.", "seed", "pretrain.keep_rest"),
-    "order": ("batch_size", "seed", "data.seed", "data.shuffle", "data.stream"),
+    "order": ("batch_size", "seed", "data.seed", "data.shuffle", "data.stream", "data.weights"),
     "adapter": ("lora.", "model.adapter"),
 }
-BEFORE_THEY_EXISTED = {"pretrain.keep_rest": False}  # for settings that an earlier version saved
+BEFORE_THEY_EXISTED = {"data.weights": [], "pretrain.keep_rest": False}  # for settings that an earlier version saved
+BEFORE_THEY_EXISTED |= {"lora.dora": False, "lora.plus": 1.0}
+BEFORE_THEY_EXISTED |= {"dpo.loss": "sigmoid"}
 
 
 def quantisation_of(config: Config) -> str:
@@ -41,6 +44,8 @@ def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: t
     order = f"{config.batch_size} a step, seed {config.data_seed}"
     if config.data.stream:
         order += ", streamed"
+    if mixture := mixture_of(config.data):
+        order += f", in shares of {' '.join(map(str, mixture.shares))}"
     if part[1] > 1:
         order += f", part {part[0]} of {part[1]}"
     return {
@@ -51,6 +56,7 @@ def fingerprints_of(config: Config, model: str, data: str, adapter: str, part: t
         "order": order,
         "adapter": adapter,
         **rope_fingerprint(config.model.rope_factor),
+        **({"optim_type": "muon"} if config.optim.type == "muon" else {}),  # both AdamWs keep the same moments
     }
 
 
@@ -63,14 +69,14 @@ class Identity:
 
     config: Config
     folder: Path
-    fingerprints: dict[str, str]  # those of FINGERPRINTS; if used, "rope_factor" and the plugins of an "optimizer"
+    fingerprints: dict[str, str]  # those of FINGERPRINTS; if used, "rope_factor", "optim_type" and "optimizer"
     labels: Any  # a classifier's, by number
     checksums: dict[str, str | None]  # of the weights that the run starts from, as far as they are known
     base_checksum: Callable[[], str | None]  # waits until rank 0 has read the base
 
     def differing(self, earlier: State, but_for: str | None = None) -> str | None:
         """The first part in which this run is not the earlier one."""
-        for part in ("rope_factor", *FINGERPRINTS, "optimizer"):  # the factor first, since it can change the data too
+        for part in ("rope_factor", *FINGERPRINTS, "optimizer", "optim_type"):  # the factor can change the data too
             if part != but_for and earlier["fingerprints"].get(part) != self.fingerprints.get(part):
                 return part
         result = _result_in(earlier)
@@ -96,7 +102,7 @@ class Identity:
         if part:
             raise another_run(where, self._describe_difference(earlier, part))
 
-        harmless = ["optim.", "lora.dropout", "seed", self._task_prefix()]
+        harmless = ["optim.", "lora.dropout", "lora.plus", "seed", self._task_prefix()]
         harmless += [f"{plugin}." for plugin in self.fingerprints.get("optimizer", "").split()]
         if is_older:  # it has no checksum of the adapter that it began from
             harmless.append("model.adapter")
@@ -107,6 +113,8 @@ class Identity:
             before = _optimizer_in(earlier["fingerprints"])
             now = _optimizer_in(self.fingerprints)
             return f"another run, whose optimizer differs: it was {before}, and is now {now}"
+        if part == "optim_type":
+            return f"another run, whose optimizer differs: {self._changes(earlier, ('optim.type',))}"
         if part == "rope_factor":
             before, now = (fingerprints.get(part, "1") for fingerprints in (earlier["fingerprints"], self.fingerprints))
             return f"another run, whose --model.rope-factor was {before}, and is now {now}"
@@ -114,6 +122,11 @@ class Identity:
             return "a run that began from another --model.adapter, or from other weights in it"
         prefixes = ("task", self._task_prefix()) if part == "task" else FINGERPRINTS[part]
         source = {"data": "--data.path", "model": "--model.name"}.get(part, "a file or a variable")
+        tools = f"{self._task_prefix()}tools"
+        if part == "data" and dotted(self.config.saved()).get(tools):  # their schemas are in the prompts
+            source += f" or a schema of --{tools}"
+        if part == "data":
+            prefixes += (tools,)
         cause = self._changes(earlier, prefixes) or f"the content of {source} has changed"
         if part == "data" and not self._changes(earlier, prefixes):
             cause += ", or another version of loratrain read some of its rows in another way"

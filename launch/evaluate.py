@@ -24,6 +24,7 @@ from loratrain.plugins._loading import load
 from loratrain.plugins.report._page import Shown, page
 from loratrain.plugins.score import in_use
 from loratrain.plugins.score._evaluation import Evaluation
+from loratrain.prepare import mixture_report
 from loratrain.prepare.dataset import TITLES, Dataset, Rows, prepare
 from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import as_json, write_text
@@ -97,7 +98,7 @@ def score(argv: Sequence[str], prog: str) -> Any:
     if not rows:
         raise InputError(f"--only {config.only}: no rows were held out for that. Give --data.path without --only.")
     if run.rank == 0:
-        left_out = ("Using", *run.origin.rope_lines())  # `trained.start` has printed the latter
+        left_out = ("Using", mixture_report.TITLE, *run.origin.rope_lines())  # `trained.start` has printed the latter
         print("\n".join(line for line in run.dataset.report if not line.startswith(left_out)), file=sys.stderr)
     _check_task(run)
     config.data.max_length = run.dataset.encoder.max_length
@@ -106,7 +107,7 @@ def score(argv: Sequence[str], prog: str) -> Any:
     load(run)
 
     hidden = None if run.rank == 0 else True  # None shows it only on a terminal
-    with tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=hidden) as bar:
+    with run.cleanup, tqdm(total=len(rows), unit=" rows", delay=2, leave=False, disable=hidden) as bar:
         scores = _scoring.score(run, rows, after_pass=lambda batch: bar.update(len(batch.examples) * run.world_size))
     assert scores, "nothing cancels it"
     if not math.isfinite(scores.metrics.get("loss", 0)):  # a task that has lost its rewards has none
@@ -198,6 +199,9 @@ def _read_settings(argv: Sequence[str], prog: str) -> EvalConfig:
     if in_use(config) and "only" not in config.given and _is_a_runs_own_data(config):
         config = trained.parse_command([*argv, "--only", "val"], prog, EvalConfig)  # or test, once the rows are split
         config.given.remove("only")
+    names_weights = any("data.weights" in word for word in argv)
+    if config.data.weights and len(config.data.weights) != len(config.data.path) and not names_weights:
+        config.data.weights = (1.0,) * len(config.data.path)  # a run's, for other paths: each is still scored apart
     if config.only == "all":  # nothing is held out, so that the training split is all of --data.path
         if not config.data.path:
             raise InputError("There is nothing to score. Give --data.path.")
@@ -218,6 +222,7 @@ def _task_of(origin: Origin) -> str:
 
 
 def _check_task(run: Run) -> None:
+    run.task.other_models(run)  # it refuses those that don't suit
     head = run.task.head(run)
     task_classifies = head is not None and head.classifies
     if task_classifies != bool(run.origin.head):

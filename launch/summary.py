@@ -12,6 +12,7 @@ import numpy as np
 from loratrain import printable
 from loratrain.arguments import parse
 from loratrain.config import Config
+from loratrain.prepare import mixture_report
 from loratrain.prepare.dataset import TITLES, Dataset, Rows, prepare
 
 SHOWN_LABELS = 20
@@ -32,6 +33,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     config = parse(argv, prog, PrepareConfig)
     dataset = prepare(config)
     found = figures(dataset)
+    if dataset.train.mixture:
+        found["mixture"] = _mixture(config, dataset)
     if not getattr(config.objective, "has_classes", True):
         for split in found["splits"].values():
             split["labels"] = {}  # numbers, nearly all of them different
@@ -60,6 +63,21 @@ def figures(dataset: Dataset) -> dict[str, Any]:
         "folder": str(source.folder) if source.folder else None,
         "report": dataset.report,
     }
+
+
+def _mixture(config: Config, dataset: Dataset) -> dict[str, Any]:
+    sources = mixture_report.figures(config, dataset.train)
+    for name, rows in dataset.train.by_source().items():
+        sources[name]["folder"] = str(rows.source.folder) if rows.source.folder else None
+    return {
+        "epoch_rows": None if dataset.stream else dataset.train.epoch_length(),
+        "sources": sources,
+        "held_out": {"val": _sizes(dataset.val), "test": _sizes(dataset.test)},
+    }
+
+
+def _sizes(rows: Rows) -> dict[str, int]:
+    return {name: len(span) for name, span in rows.spans().items()}
 
 
 def _histogram(rows: Rows) -> list[dict[str, int]]:
@@ -91,6 +109,9 @@ def tables(found: dict[str, Any]) -> list[str]:
     lines = [*_split_table(found), *_length_chart(found["histogram"]), *_label_table(found["splits"])]
     if found["folder"]:
         lines.append(f"\nToken shards: {found['folder']}")
+    sources = found["mixture"]["sources"] if "mixture" in found else {}
+    if folders := [f"  {name}: {source['folder']}" for name, source in sources.items() if source["folder"]]:
+        lines += ["", "Token shards", *folders]
     return lines
 
 

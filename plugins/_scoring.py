@@ -1,7 +1,8 @@
 """A task's metrics on held-out rows, and the check that a run has not diverged. All ranks call these together."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from loratrain.plugins import Hooks, Run
 from loratrain.plugins._checkpoints import Saver
 from loratrain.plugins.score import in_use, refuse_same_names
 from loratrain.prepare.dataset import Rows
+from loratrain.prepare.mixture import of_source
 
 
 def count_pass(run: Run, batch: data.Batch, outputs: dict[str, Tensor], sums: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -37,20 +39,57 @@ def score(
     is_cancelled: Callable[[], bool] = lambda: False,
     after_pass: Callable[[data.Batch], object] = lambda batch: None,
 ) -> Scores | None:
-    """`is_cancelled` is asked before each pass. None if it says so."""
-    units = 0
-    sums: dict[str, Tensor] = {}
+    """`is_cancelled` is asked before each pass. None if it says so.
+
+    A mixture's sources come in turn, so that each pass counts for one of them, and the whole is their sum.
+    """
+    sources = rows.by_source() or {"": rows}
+    units: Counter[str] = Counter()
+    sums: dict[str, dict[str, Tensor]] = {}
+    source = ""  # of the batch that the task took last
+
+    def batches() -> Iterator[data.Step]:
+        nonlocal source
+        for name, own in sources.items():
+            for step in run.loader.evaluation(own):
+                source = name
+                yield step
+
     run.model.eval()
-    for step in run.task.steps(run, run.loader.evaluation(rows), training=False):
+    for step in run.task.steps(run, batches(), training=False):
         if step is data.NOT_YET and is_cancelled():
             return None
-        units += sum(map(run.task.units, step.examples))
+        units[source] += sum(map(run.task.units, step.examples))
         for batch in step.passes:
             if is_cancelled():
                 return None
-            count_pass(run, batch, run.task.loss(run.model, batch), sums)
+            count_pass(run, batch, run.task.loss(run.model, batch), sums.setdefault(source, {}))
             after_pass(batch)
-    return Scores(run.task.summarise(mean_over_ranks(sums, units)), units)
+
+    metrics = run.task.summarise(mean_over_ranks(_added_up(sums), units.total()))
+    if "" not in sources:
+        metrics = metrics | _metrics_by_source(run, sources, sums, units)
+    return Scores(metrics, units.total())
+
+
+def _added_up(sums: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    totals: dict[str, Tensor] = {}
+    for own in sums.values():
+        for name, value in own.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def _metrics_by_source(
+    run: Run, sources: dict[str, Rows], sums: dict[str, dict[str, Tensor]], units: Counter[str]
+) -> dict[str, float]:
+    if any(rows and source not in sums for source, rows in sources.items()):
+        run.log("notice: no metrics for each source: the task's `steps` takes batches ahead, or leaves a source out.")
+        return {}
+    metrics: dict[str, float] = {}
+    for source, own in sums.items():
+        metrics |= of_source(source, run.task.summarise(mean_over_ranks(own, units[source])))
+    return metrics
 
 
 def score_held_out(run: Run, rows: Rows, split: str, is_cancelled: Callable[[], bool]) -> Scores | None:

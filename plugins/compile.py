@@ -40,7 +40,7 @@ class Compile(Plugin):
         missing = missing_tool(run) if self.backend == "inductor" else None
         if self.mode == "on" and missing:
             raise InputError(f"--compile.mode on needs {missing}. Install it, or use --compile.mode off.")
-        rows = run.dataset.train
+        rows = run.dataset.train.typical()
         flops = run.architecture.flops(int(rows.lengths().mean()), 0) * min(run.config.batch_size, len(rows))
         long_enough = flops * run.total_steps / run.world_size > WORTHWHILE_FLOPS[run.device.type]
         suits = run.architecture.has_our_layers and not missing and not run.config.deterministic

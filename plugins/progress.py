@@ -69,6 +69,8 @@ class Progress(Plugin):
             from loratrain.prepare.windows import Tally
 
             run.log(describe("Streamed", run.dataset.stream.files, Tally(**run.result["stream"]["tally"]), []))
+            for name, source in run.result["stream"].get("mixture", {}).items():
+                run.log("  {}: {drawn:,} drawn; it started again {restarts:,} time(s).".format(name, **source))
         if status not in ("finished", "failed"):
             advice = " The same command goes on from there." if status == "preempted" else ""
             run.log(f"The run ended as {status} at step {run.step}.{advice}")

@@ -10,4 +10,5 @@ A row goes through these in turn:
     examples    tokenises the text, and marks the tokens that are trained
     cache       keeps the examples as `shards`; `stream` takes its place under --data.stream
     splits      holds out the validation and test rows
+    mixture     says which of the `rows` is drawn when, under --data.weights; `mixed_stream` does so for a stream
 """

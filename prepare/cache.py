@@ -38,6 +38,7 @@ KEEP_REST = "--pretrain.keep-rest uses those tokens too."
 # These say which files are read or how their rows are used, and leave a file's tokens as they are.
 NOT_IN_THE_KEY = {"path", "val_path", "test_path", "max_samples", "shuffle", "seed", "stream", "cache_dir", "tokenizer"}
 NOT_IN_THE_KEY |= {"subset", "revision", "split", "val_split", "test_split", "catalogue", "fetch_command", "max_length"}
+NOT_IN_THE_KEY |= {"weights"}
 
 
 @dataclass
@@ -107,6 +108,7 @@ def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
     # The code counts too: in a trainer made to be edited, an edit must not meet stale tokens.
     code = [storage.sha256(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
     code += _task_code(converter.task)
+    code += [converter.task_inputs] if converter.task_inputs else []
     code += [function.cache_key() for function in (converter.reader, converter.keep, converter.stratum) if function]
     encoder = converter.encoder
     return storage.key(
@@ -115,7 +117,7 @@ def _key(files: list[Path], checksums: list[str], converter: Converter) -> str:
         (encoder.tokenizer.fingerprint(), [template.source for template in encoder.templates.values()]),
         (encoder.max_length, converter.task, converter.stratify),
         [encoder.tokenizer.model_config.get(name) for name in ("vocab_size", "pad_token_id")],
-        sorted(converter.held_out),
+        sorted(converter.held_out) + sorted(converter.in_other_sources),
         {name: value for name, value in vars(converter.data).items() if name not in NOT_IN_THE_KEY},
     )
 

@@ -46,6 +46,8 @@ class Offer:
 
 
 class Stream:
+    mixture = None  # a MixedStream has one
+
     def __init__(self, files: list[File], converter: Converter, seed: int | None) -> None:
         self.files = files
         self.converter = converter
@@ -72,12 +74,23 @@ class Stream:
         self, size: int, rank: int, world_size: int, gather: Callable[[Offer], list[Offer]], position: Position | None
     ) -> Generator[tuple[list[Example], Position]]:
         """Each step's examples, the same on all ranks, with the position after them. An epoch's last may be short."""
+        return self.batches_of(lambda: size, rank, world_size, gather, position)
+
+    def batches_of(
+        self,
+        size: Callable[[], int],
+        rank: int,
+        world_size: int,
+        gather: Callable[[Offer], list[Offer]],
+        position: Position | None,
+    ) -> Generator[tuple[list[Example], Position]]:
+        """`size` is asked before each batch."""
         position = position or self._start(0, world_size, dataclasses.asdict(Tally()))
         while True:
             with contextlib.closing(_prefetched(self._own_windows(position, rank, world_size))) as own:
                 supply = itertools.chain.from_iterable(own)
                 while True:
-                    step = self._collect(supply, size, rank, world_size, gather, position["steps"])
+                    step = self._collect(supply, size(), rank, world_size, gather, position["steps"])
                     tally = dataclasses.asdict(Tally(**position["tally"]) + step.tally)
                     if not step.examples:
                         break

@@ -40,6 +40,8 @@ class RowTask(Protocol):
     @property
     def keeps_rest(self) -> bool: ...
 
+    def inputs_key(self, encoder: Encoder) -> str: ...
+
     def example(self, row: Row, encoder: Encoder) -> Example: ...
 
 
@@ -95,10 +97,12 @@ class Converter:
         data = encoder.data
         self.encoder = encoder
         self.task = task
+        self.task_inputs = task.inputs_key(encoder)
         self.stratify = stratify
         self.data = data
         self.joined = joined and task.joins_rows  # a text file is then one document
         self.held_out: set[int] = set()  # digests of rows to leave out, where blocks would hide them
+        self.in_other_sources: set[int] = set()  # likewise: of rows that another source of the mixture keeps
         self.known_columns = known_columns(data)
         self.keep = UserFunction(data.filter, "keep", "--data.filter") if data.filter else None
         self.stratum: UserFunction | None = None
@@ -142,6 +146,8 @@ class Converter:
             raise Dropped("no token to train on")
         if self.held_out and digest(example.tokens) in self.held_out:
             raise Dropped(SHARED)
+        if self.in_other_sources and digest(example.tokens) in self.in_other_sources:
+            raise Dropped("also in a smaller source, which keeps them")
         return example, stratum
 
     def stratum_of(self, row: Row) -> str:

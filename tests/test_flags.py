@@ -33,6 +33,7 @@ TRIED = """
 : lora.chat_tokens=true quant.type=nf4 optim.lr=0.1 optim.schedule=linear optim.warmup=0.9 optim.clip=1e-9
 : optim.weight_decay=9 optim.beta1=0.1 optim.beta2=0.1 optim.eps=1 speed.threads=2 speed.attention=eager
 : speed.kernels=triton model.rope_factor=4
+data.path=[pairs.csv,splits/test.jsonl]: data.weights=[1,3]
 task=pretrain data.max_length=100 max_steps=None: pretrain.keep_rest=true
 : data.max_length=30 data.max_samples=9 data.shuffle=false data.seed=1 data.chat_template=llama3 data.system=yes
 : data.stream=true data.val_path=pairs.csv data.test_path=pairs.csv data.path=pairs.csv split.val=0.5 split.test=0.5
@@ -52,11 +53,17 @@ data.test_path=splits: data.test_split=validation
 plugins=samples samples.prompts=cat: samples.system=dog samples.prompts=dog samples.max_tokens=1
 plugins=early_stop eval_every=1 early_stop.patience=1: early_stop.mode=max early_stop.min_gain=9 early_stop.metric=lr
 plugins=folder_store folder_store.path=.: folder_store.run_name=other folder_store.final=false
-task=dpo: dpo.beta=1 dpo.label_smoothing=0.3
+task=dpo: dpo.beta=1 dpo.label_smoothing=0.3 dpo.loss=ipo dpo.loss=simpo dpo.loss=orpo
+task=dpo dpo.loss=simpo: dpo.simpo_gamma=2
+task=kto: kto.beta=1 kto.desirable_weight=2 kto.undesirable_weight=2
+task=regression: regression.scaling=rms regression.scaling=none
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.chosen=other
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.rejected=other
 task=classification: classification.label_smoothing=0.3 data.columns.label=size
 task=grpo: grpo.samples=2 grpo.max_tokens=3 grpo.temperature=2 grpo.passes=1 grpo.clip=1e-6 grpo.kl=1 grpo.scale=false
+task=grpo: grpo.loss=grpo grpo.loss=dr_grpo grpo.loss=gspo grpo.mask_truncated=true grpo.kl_correction=true
+task=grpo: grpo.clip_high=1e-6 grpo.minibatches=2
+task=ppo: ppo.clip_high=1e-6 ppo.minibatches=2
 task=ppo: ppo.samples=2 ppo.max_tokens=3 ppo.temperature=2 ppo.passes=1 ppo.clip=1e-6 ppo.kl=1 ppo.value_weight=9
 """
 # These leave the numbers alone, and change what is computed on the way.

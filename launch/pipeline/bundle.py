@@ -26,7 +26,8 @@ from loratrain.plugins.notify._notifier import Notifier
 from loratrain.plugins.stores._store import Store
 from loratrain.plugins.trackers._tracker import Tracker
 from loratrain.prepare.arguments import VARIABLE, convert
-from loratrain.prepare.dataset import find_files
+from loratrain.prepare.dataset import find_sources
+from loratrain.prepare.readers import File
 from loratrain.redaction import PASSED_ON, as_variables, hidden, in_each_text, without_url_secrets
 
 # The settings of the core that may name a local file or folder.
@@ -96,14 +97,15 @@ class Bundle:
         value = self.manifest.as_typed.get(f"compute.{name}", getattr(self.manifest.compute, name))
         return [value] if name == "packages" and isinstance(value, str) else value
 
-    def place(self, path: Path, may_rename: bool = False) -> str:
+    def place(self, path: Path, may_rename: bool = False, folder: str | None = None) -> str:
         """Adds a local file to the bundle, and returns its name on the machine."""
         if not self.travels:
             return str(path.absolute())
         name = path.absolute().name
         if may_rename and hidden(name) != name:  # it has a variable's value in it
             name = "data" + "".join(path.suffixes[-2:])
-        name_there = f"files/{len(self.files)}/{name}"
+        folder = folder or f"files/{len(self.files)}"
+        name_there = f"{folder}/{name}"
         self.files[name_there] = path
         return name_there
 
@@ -161,10 +163,22 @@ class Bundle:
         data = self.manifest.data
         may_rename = not data.stream and not data.reader  # these two go by the files' names
         settings = {}
-        for split, files in find_files(self.manifest, []).items():
-            if files and all(isinstance(file, Path) for file in files):  # a stream's URLs stay
+        for split, sources in find_sources(self.manifest, []).items():
+            files = [file for own in sources.values() for file in own]
+            if not files or not all(isinstance(file, Path) for file in files):  # a stream's URLs stay
+                continue
+            if "" in sources:
                 settings[DATA_KEYS[split]] = [self.place(Path(str(file)), may_rename) for file in files]
+            elif self.travels:  # a mixture's paths go with its weights, so each must stay one path
+                settings[DATA_KEYS[split]] = [self._place_source(*source, may_rename) for source in sources.items()]
         return settings
+
+    def _place_source(self, name: str, files: list[File], may_rename: bool) -> str:
+        """Returns a glob that gives the files in their order, and the source its name."""
+        folder = f"files/{len(self.files)}/{name}"
+        for number, file in enumerate(files):
+            self.place(Path(str(file)), may_rename, f"{folder}/{number:06d}")
+        return f"{folder}/*/*"
 
     def _plugin_settings(self) -> dict[str, Any]:
         """A built-in plugin or task goes by its name, and a user's as a file."""

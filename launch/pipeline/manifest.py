@@ -147,6 +147,8 @@ class Manifest(Config):
     def recipe(self, data: str) -> str:
         """A hash of what makes the weights, as against where and how fast. `data` is the data's fingerprint."""
         changed = {name: value for name, value in self.changed().items() if name.startswith(RECIPE_KEYS)}
+        if self.data.weights:  # the data's fingerprint is of the rows, and not of how often each is drawn
+            changed["data.weights"] = self.data.weights
         task_defaults = flatten(type(self.objective)())
         task_changed = {name: value for name, value in flatten(self.objective).items() if value != task_defaults[name]}
         return key(data, changed, task_changed)

@@ -40,7 +40,7 @@ def _keys_seen(lengths: np.ndarray, window: int) -> float:
 
 
 def rows_in_step(run: Run) -> int:
-    return min(run.config.batch_size, len(run.dataset.train)) * run.task.growth[0]
+    return run.dataset.train.in_a_step(run.config.batch_size) * run.task.growth[0]
 
 
 def sequences_in_step(run: Run) -> int:
@@ -50,7 +50,7 @@ def sequences_in_step(run: Run) -> int:
 def step_seconds(run: Run, plan: Plan, flops_per_s: float, host_bytes_per_s: float) -> float:
     """Leaves out sampling, a reference's passes, validation, and what the ranks send each other."""
     config, task = run.config, run.task
-    lengths = (run.dataset.train.lengths() + task.growth[1]) / task.sequences_per_example
+    lengths = (run.dataset.train.typical().lengths() + task.growth[1]) / task.sequences_per_example
     rows = rows_in_step(run)
     groups = run.world_size // config.context_parallel
     busiest_share = math.ceil(rows / groups) / rows / config.context_parallel  # rows are dealt whole

@@ -29,7 +29,7 @@ class Lengths:
     @classmethod
     def of(cls, run: Run) -> Lengths:
         config, dataset = run.config, run.dataset
-        rows = dataset.train
+        rows = dataset.train.typical()
         copies, added_tokens = run.task.growth
         lengths = rows.lengths() + added_tokens
         held_out = [split.lengths() + added_tokens for split in (dataset.val, dataset.test) if len(split)]
@@ -43,9 +43,10 @@ class Lengths:
         beyond_prefix = len(sample) * added_tokens - prefix
 
         groups = run.world_size // config.context_parallel
-        rows_in_step = math.ceil(min(config.batch_size, len(rows)) * copies / groups)
+        rows_in_step = math.ceil(dataset.train.in_a_step(config.batch_size) * copies / groups)
         mean_tokens = prefix + rows_in_step * (lengths.mean() - prefix)
-        longest = sequences * dataset.encoder.max_length if dataset.stream else int(lengths.max())
+        longest_row = int(dataset.train.lengths().max()) + added_tokens
+        longest = sequences * dataset.encoder.max_length if dataset.stream else longest_row
         return cls(
             longest=longest,
             longest_held_out=max((int(split.max()) for split in held_out), default=0),

@@ -19,6 +19,7 @@ from loratrain.plugins.score import _questions, _saved
 from loratrain.plugins.score._replies import Reply, ReplyReader
 from loratrain.plugins.score._scorers import BUILT_IN, Scorer, Scores
 from loratrain.prepare.dataset import TITLES, Rows
+from loratrain.prepare.mixture import of_source, without_source
 
 if TYPE_CHECKING:
     from loratrain.plugins.score._answering import Sampler
@@ -58,6 +59,7 @@ class Score(Plugin):
 
     def has_metric(self, metric: str) -> bool:
         """By its name in `loratrain eval`, which has no val_ or test_."""
+        metric = without_source(metric)
         return metric == CUT_OFF or any(scorer.has_metric(metric) for scorer in self.scorers)
 
     # --- Before the weights load ---
@@ -122,7 +124,7 @@ class Score(Plugin):
             path = _saved.write(run.folder, f"{split}-step-{step:06d}", records)
             files = run.result.setdefault("answers", {}).setdefault(split, {})
             files[str(step)] = path.name
-        return self.means(records)
+        return self.means(records) | self.means_by_source(records, getattr(run.dataset, split))
 
     def records(self, run: Run, split: str, is_cancelled: Callable[[], bool]) -> list[_saved.Record] | None:
         """Each question with its answer and its scores. `is_cancelled` is asked before each pass and each score."""
@@ -197,6 +199,14 @@ class Score(Plugin):
             if not any(map(scorer.has_metric, values)):
                 means[scorer.name] = math.nan
         return means | {CUT_OFF: fmean(record["cut_off"] for record in records)}
+
+    def means_by_source(self, records: Sequence[_saved.Record], rows: Rows) -> Scores:
+        """Under --data.weights. A source of which --score.max-rows has taken no row has none."""
+        means: Scores = {}
+        for source, span in rows.spans().items():
+            if own := [record for record in records if record["row"] in span]:
+                means |= of_source(source, self.means(own))
+        return means
 
 
 def in_use(config: Config) -> Score | None:

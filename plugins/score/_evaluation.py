@@ -22,6 +22,7 @@ class Evaluation:
         self.run = run
         self.plugin = plugin
         self.split = split
+        self.rows = rows
         self.folder = folder
         with contextlib.redirect_stdout(sys.stderr):
             plugin.plan(run, {split: rows})
@@ -42,6 +43,7 @@ class Evaluation:
             metrics = self.plugin.means(records)
             refuse_same_names(metrics, task_metrics)
             output: dict[str, Any] = metrics | {"rows_used": self.split, "rows_answered": len(records)}
+            output |= self.plugin.means_by_source(records, self.rows)
             if self.base:
                 output |= self._compare(self.base, records, metrics)
             if run.rank == 0:

@@ -30,7 +30,7 @@ class TrainerState:
             self.num_train_epochs = int(self.epoch) + 1
         else:
             _, replicas = run.part
-            batches = steps_per_epoch(max(1, len(run.dataset.train)), config.batch_size * replicas)
+            batches = steps_per_epoch(max(1, run.dataset.train.epoch_length()), config.batch_size * replicas)
             epoch_steps = batches * run.task.steps_per_batch
             self.epoch = self.global_step / epoch_steps
             self.num_train_epochs = math.ceil(self.max_steps / epoch_steps)

@@ -35,6 +35,7 @@ class Classification(_labelled.Scored):
     """The share of each training target that is spread over all classes."""
 
     has_classes = True
+    unknown_labels = None  # those of any split for which the head has no output
 
     def example(self, row: Row, encoder: Encoder) -> Example:
         example = _labelled.read(row, encoder)
@@ -84,6 +85,9 @@ class Classification(_labelled.Scored):
 
     def steps(self, run: Run, batches: Iterator[Step], training: bool) -> Iterator[Step]:
         self.numbers = {label: number for number, label in enumerate(self.chosen.labels)}
+        if not training and self.unknown_labels is None:
+            splits = run.dataset.train, run.dataset.val, run.dataset.test
+            self.unknown_labels = sorted(set().union(*map(_labelled.label_counts, splits)) - self.numbers.keys())
         unseen: Counter[str] = Counter()
         for step in batches:
             unseen.update(example.label for example in step.examples if example.label not in self.numbers)
@@ -112,6 +116,9 @@ class Classification(_labelled.Scored):
         classes = torch.arange(logits.shape[1], device=logits.device)
         is_predicted = predictions[:, None] == classes  # [rows, classes]
         is_label = labels[:, None] == classes
+        if self.unknown_labels:  # which of them occur differs from source to source
+            counts = Counter(example.label for example in batch.examples)
+            sums["unknown"] = batch.tensor([counts[label] for label in self.unknown_labels])
         return sums | {"said": is_predicted.sum(0), "true": is_label.sum(0), "right": (is_predicted & is_label).sum(0)}
 
     def summarise(self, means: dict[str, Any]) -> dict[str, float]:
@@ -121,7 +128,8 @@ class Classification(_labelled.Scored):
         true_positives = np.array(means["right"])
         occurs = predicted + actual > 0
         f1_by_class = 2 * true_positives[occurs] / (predicted + actual)[occurs]
-        macro_f1 = f1_by_class.sum() / (occurs.sum() + self.unseen_classes)  # a class that the head lacks scores 0
+        unseen = np.count_nonzero(means["unknown"]) if "unknown" in means else self.unseen_classes
+        macro_f1 = f1_by_class.sum() / (occurs.sum() + unseen)  # a class that the head lacks scores 0
         share_in_loss = actual.sum() or 1  # rows of such a class are left out of the loss
         return {
             "loss": float(means["loss"] / share_in_loss),
