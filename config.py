@@ -181,6 +181,10 @@ class Lora:
     """The same for the chat template's special tokens: for a base model that has never seen them."""
     expert_r: int | None = limits(None, 0, 2**16)
     """The rank of each expert's adapters; 0 leaves the experts out. Default: r / experts per token, at least 1."""
+    dora: bool = field(default=False, kw_only=True)
+    """DoRA: train the length of each of a weight's rows apart from its direction."""
+    plus: float = limits(1.0, 1e-9, kw_only=True)
+    """LoRA+: B, and any vector that is trained, learns at this many times --optim.lr."""
 
 
 @dataclass
@@ -197,10 +201,10 @@ class Quant:
 
 @dataclass
 class Optim:
-    """AdamW and its schedule."""
+    """The optimizer and its schedule."""
 
-    type: Literal["adamw", "adamw8bit"] = "adamw"
-    """adamw8bit is bitsandbytes', whose moments take a quarter of the memory."""
+    type: Literal["adamw", "adamw8bit", "muon"] = "adamw"
+    """adamw8bit's moments take a quarter of the memory. muon is for the hidden matrices, with AdamW for the rest."""
     lr: float = limits(3e-4, 0)
     """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -217,6 +221,8 @@ class Optim:
     """Decay of the squared gradient's running mean."""
     eps: float = limits(1e-8, 0)
     """Added to Adam's denominator."""
+    momentum: float = limits(0.95, 0, 1, kw_only=True)
+    """Decay of Muon's running mean of the gradient."""
 
     def rate(self, steps_done: int, total_steps: int) -> float:
         """Rises to the peak over the warm-up, then falls. Never 0, so that no step is wasted."""
@@ -283,7 +289,7 @@ class Config:
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How ranks share the work. The loss curve is the same under each."""
     task: str = "sft"
-    """The objective: sft, pretrain, dpo, grpo, ppo, distill, classification, regression, reward, or a Python file."""
+    """The objective: sft, pretrain, dpo, kto, grpo, ppo, distill, classification, regression, reward, or a .py file."""
     batch_size: int = limits(16, 1)
     """Examples per optimizer step, over all ranks."""
     micro_tokens: int | Literal["auto"] = limits("auto", 1)
@@ -457,6 +463,8 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("quant.double", config.quant.type not in ("nf4", "fp4"), "the base is not in 4 bits"),
         ("quant.compute_dtype", config.quant.type == "none", "the base is not quantised"),
         ("lora.dropout", trains_all_weights, "all weights are trained"),
+        ("lora.plus", config.trains_all_weights, "all weights are trained"),
+        ("optim.momentum", config.optim.type != "muon", "--optim.type is not muon"),
         ("epochs", config.max_steps, "--max-steps is given"),
         ("split.val", data.val_path, "--data.val-path is given"),
         ("split.test", data.test_path, "--data.test-path is given"),
@@ -468,7 +476,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("data.max_samples", data.stream, "the data is streamed"),
     ]
     reasons = {key: reason for key, applies, reason in rules if applies}
-    adapter_settings = ["lora.alpha", "lora.targets", "lora.rslora", "lora.full_modules", "lora.expert_r"]
+    adapter_settings = ["lora.alpha", "lora.targets", "lora.rslora", "lora.full_modules", "lora.expert_r", "lora.dora"]
     if config.model.adapter:
         reasons |= dict.fromkeys(["lora.r", *adapter_settings], "--model.adapter brings its own")
     elif trains_all_weights:

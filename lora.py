@@ -2,6 +2,7 @@
 
 An adapted layer computes x Wᵀ + scale · dropout(x) Aᵀ Bᵀ. Whatever is trained stays fp32, and is cast where it
 is used. W may be quantised: see fused/frozen.py. fused.project is the same sum with a hand-written backward.
+DoRA then rescales each output: see fused/dora.py.
 """
 
 import math
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from loratrain import InputError, suggestion
-from loratrain.fused.frozen import FrozenLinear
+from loratrain.fused.dora import RescaledLinear
 from loratrain.fused.frozen import frozen as frozen
 from loratrain.fused.stacked import FrozenStack
 
@@ -62,12 +63,17 @@ class Adaptable(nn.Module):
         """What is trained beside the base's own weights, and what `merged` folds into them."""
         return [weight for weight in (self.lora_A, self.lora_B) if weight is not None]
 
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """What Muon is for, if it is trained."""
+        matrices = [weight for weight in (self.weight, self.lora_A, self.lora_B) if weight is not None]
+        return [] if self.is_table else matrices
+
     def merged(self) -> Tensor:
-        """W + scale · B A in fp32, where W is what the adapter was trained against."""
+        """W + scale · B A in fp32, where W is what the adapter was trained against. Under DoRA, rescaled."""
         raise NotImplementedError
 
 
-class Linear(FrozenLinear, Adaptable):
+class Linear(RescaledLinear, Adaptable):
     """A linear layer, with or without an adapter."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False, transposed: bool = False) -> None:
@@ -80,29 +86,44 @@ class Linear(FrozenLinear, Adaptable):
         return self.out_features, self.in_features  # a quantised weight is flat
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor
-        if self.weight.dtype != x.dtype and torch.is_grad_enabled():
-            # Or autograd would keep the cast or dequantised W of every layer, whole and unsharded.
-            y = checkpoint(self.base, x, use_reentrant=False, preserve_rng_state=False)
-        else:
-            y = self.base(x)
+        y = self._through_base(x)
         if self.lora_A is None or self.lora_B is None:
             return y
         mask = self.dropout_mask(x)
-        low_rank = F.linear(x if mask is None else x * mask, self.lora_A.to(x.dtype))  # [T, r]
-        return y + F.linear(low_rank, self.lora_B.to(x.dtype)) * self.gain(mask)
+        dropped = x if mask is None else x * mask
+        low_rank = F.linear(dropped, self.lora_A.to(x.dtype))  # [T, r]
+        update = F.linear(low_rank, self.lora_B.to(x.dtype)) * self.gain(mask)
+        if mask is None or self.lora_magnitude is None:
+            return self.rescaled(y + update)
+        # As in PEFT, DoRA rescales only what comes of the dropped input, in the base's product too.
+        direction = self.without_bias(self._through_base(dropped)) / (1 - self.dropout) + update
+        return self.rescaled(y + update, direction)
+
+    def _through_base(self, x: Tensor) -> Tensor:
+        if self.weight.dtype == x.dtype or not torch.is_grad_enabled():
+            return self.base(x)
+        # Or autograd would keep the cast or dequantised W of every layer, whole and unsharded.
+        y: Tensor = checkpoint(self.base, x, use_reentrant=False, preserve_rng_state=False)
+        return y
+
+    def has_dora_and_dropout(self) -> bool:
+        """That takes a second product with W, which fused.project lacks."""
+        return self.lora_magnitude is not None and self.dropout > 0
 
     def can_fuse(self) -> bool:
         """fused.project gives W and the bias no gradient, and would pass over a hook, or what a subclass changes."""
         is_frozen = not self.weight.requires_grad and (self.bias is None or not self.bias.requires_grad)
         has_hooks = bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks)
-        return is_frozen and not has_hooks and type(self) is Linear
+        return is_frozen and not has_hooks and type(self) is Linear and not self.has_dora_and_dropout()
+
+    def adapter_weights(self) -> list[nn.Parameter]:
+        return [weight for weight in (self.lora_A, self.lora_B, self.lora_magnitude) if weight is not None]
 
     def merged(self) -> Tensor:
         weight = self.as_trained()
         if self.lora_A is None or self.lora_B is None:
             return weight
-        return weight + self.scale * self.lora_B @ self.lora_A
+        return self.rescaled_weight(weight + self.scale * self.lora_B @ self.lora_A)
 
 
 class Stack(FrozenStack, Adaptable):
@@ -202,6 +223,7 @@ class Adapter:
     tokens: list[int] = field(default_factory=list)  # whose rows of the embedding and the head are trained
     rank_pattern: dict[str, int] = field(default_factory=dict)  # r for the layers whose names end in a match
     alpha_pattern: dict[str, float] = field(default_factory=dict)
+    dora: bool = field(default=False, kw_only=True)  # each of `layers` gets a magnitude too
     # Only adapters from PEFT have the rest.
     tokens_by_table: dict[str, list[int]] = field(default_factory=dict)  # where they are not `tokens`
     unties: bool = False  # a tied embedding and head are trained apart
@@ -232,7 +254,8 @@ class Adapter:
             parts += [f"{self.rank_of(layer)}:{self.scale_of(layer):.6g}" for layer in self.layers]
         parts += [str(extra) for extra in (self.tokens_by_table, self.unties, self.frozen_tables) if extra]
         checksum = zlib.crc32(" ".join(parts).encode())
-        return f"rank {self.r}, scale {self.scale:.6g}, layers {checksum:08x}"
+        kind = ", DoRA" if self.dora else ""
+        return f"rank {self.r}, scale {self.scale:.6g}, layers {checksum:08x}{kind}"
 
 
 def _by_pattern(patterns: Mapping[str, float], layer: str, default: float) -> float:
@@ -285,6 +308,10 @@ def tables(modules: Mapping[str, nn.Module]) -> dict[str, Embedding]:
 def inject(modules: Mapping[str, nn.Module], adapter: Adapter, seed: int) -> None:
     """Makes trainable all that `adapter` names. `modules` are those with weights, by their Hugging Face names."""
     _add_adapters(adaptable(modules), adapter, seed)
+    if adapter.dora:
+        by_name = linears(modules)
+        for name in adapter.layers:
+            by_name[name].add_magnitude()
     trained_in_full = adapter.modules if adapter.r else list(modules)
     if adapter.unties:
         for name, table in tables(modules).items():

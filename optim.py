@@ -1,10 +1,10 @@
-"""Our optimizers, the schedule, fp16's loss scale, and what any optimizer's state may hold."""
+"""AdamW, LoRA+'s rates, the schedule, fp16's loss scale, and what any optimizer's state may hold."""
 
 import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,16 @@ LOSS_SCALE_GROWS_EVERY = 1000  # steps without an overflow
 
 
 def adamw(optim: Optim, weights: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> Optimizer:
+    groups = groups_by_decay(optim, weights, shapes)
+    betas = (optim.beta1, optim.beta2)
+    if optim.type == "adamw8bit":
+        return AdamW8bit(groups, optim.lr, betas, optim.eps)
+    return torch.optim.AdamW(groups, optim.lr, betas, optim.eps, fused=True)
+
+
+def groups_by_decay(
+    optim: Optim, weights: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
+) -> list[dict[str, Any]]:
     matrices = [weight for name, weight in weights.items() if len(shapes[name]) > 1]
     norms_and_biases = [weight for name, weight in weights.items() if len(shapes[name]) <= 1]
     groups = []
@@ -30,21 +40,26 @@ def adamw(optim: Optim, weights: Mapping[str, Tensor], shapes: Mapping[str, torc
         groups.append({"params": matrices, "weight_decay": optim.weight_decay})
     if norms_and_biases:
         groups.append({"params": norms_and_biases, "weight_decay": 0.0})
-    betas = (optim.beta1, optim.beta2)
-    if optim.type == "adamw8bit":
-        return AdamW8bit(groups, optim.lr, betas, optim.eps)
-    return torch.optim.AdamW(groups, optim.lr, betas, optim.eps, fused=True)
+    return groups
+
+
+def add_moments(state: dict[str, Any], weight: Tensor, moments: Sequence[str], updates: int) -> None:
+    """Those that a weight's state lacks, as zeros."""
+    for moment in moments:
+        if moment not in state:
+            state[moment] = torch.zeros_like(weight)
+            state["step"] = torch.full((), float(updates), device=weight.device)
 
 
 @contextlib.contextmanager
-def full_moments(optimizer: Any, weights: Iterable[Tensor], updates: int, loading: bool) -> Iterator[None]:
+def full_moments(
+    optimizer: Any, weights: Iterable[Tensor], updates: int, loading: bool, with_one_moment: Collection[Tensor] = ()
+) -> Iterator[None]:
     """Within this, the moments exist in fp32: also before the first step, and if they are kept in 8 bits."""
     states = {weight: optimizer.state[weight] for weight in weights}
     is_packed = isinstance(optimizer, AdamW8bit)
     for weight, state in states.items():
-        if MOMENTS[0] not in state:
-            state.update({moment: torch.zeros_like(weight) for moment in MOMENTS})
-            state["step"] = torch.tensor(float(updates), device=weight.device)
+        add_moments(state, weight, MOMENTS[:1] if weight in with_one_moment else MOMENTS, updates)
         if is_packed:
             optimizer.unpack(weight, [state[moment] for moment in MOMENTS])
     yield
@@ -125,6 +140,24 @@ class AdamW8bit(Optimizer):
 
 
 # --- The schedule and the loss scale ---------------------------------------------------------------
+
+
+def multiply_rates(optimizer: Optimizer, weights: set[Tensor], ratio: float) -> None:
+    """For LoRA+, before the first step: these weights move to copies of their groups, at `ratio` times the rate."""
+    staying = []
+    moved = []
+    for group in optimizer.param_groups:
+        chosen = [weight for weight in group["params"] if weight in weights]
+        if chosen and group.get("lr") is None:
+            name = type(optimizer).__name__
+            raise InputError(f"--lora.plus multiplies a rate, and the optimizer {name} has none. Leave the flag out.")
+        if chosen:
+            rates = {key: group[key] * ratio for key in ("lr", "initial_lr") if key in group}
+            moved.append(copy_of_values(group) | rates | {"params": chosen})
+        group["params"] = [weight for weight in group["params"] if weight not in weights]
+        if group["params"]:
+            staying.append(group)
+    optimizer.param_groups[:] = staying + moved
 
 
 def keep_own_rates(optimizer: Optimizer, usual_rate: float) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from loratrain import InputError, optim
 from loratrain.backends.base import Backend
 from loratrain.backends.ranks import from_rank
+from loratrain.fused.projection import forget_casts
 from loratrain.prepare.storage import sha256, write_json
 from loratrain.pretrained import Network
 
@@ -120,6 +121,11 @@ def _has_checksum(file: Path, checksum: str) -> bool:
         return False
 
 
+def has_slot(backend: Backend, name: str, slot: str) -> bool:
+    """Muon's momentum is stored as a first moment, and it has no second."""
+    return slot != optim.MOMENTS[1] or name not in getattr(backend, "muon_names", ())  # a user's may not know it
+
+
 def slot_key(name: str, slot: str) -> str:
     return name if slot == "weight" else f"{name}.{slot}"
 
@@ -136,7 +142,10 @@ class Checkpoint:
     def restore(self, backend: Backend, network: Network, slots: tuple[str, ...]) -> None:
         """`slots` are among "weight" and AdamW's moments."""
         backend.reshard()
+        forget_casts()
         for (name, shape), slot in itertools.product(backend.shapes.items(), slots):
+            if not has_slot(backend, name, slot):
+                continue
             values = torch.empty(shape)
             if dist.get_rank() == self.rank:
                 key = slot_key(network.key(name), slot)

@@ -1,4 +1,4 @@
-"""Whatever state a plugin's optimizer keeps, into a checkpoint and back. Our own AdamW has just two moments."""
+"""Whatever state a plugin's optimizer keeps, into a checkpoint and back. Ours keep only moments."""
 
 import itertools
 import math

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from loratrain import RunError
 from loratrain.backends.base import Backend
-from loratrain.checkpoint.format import Checkpoint, State, read_state, slot_key, write_state
+from loratrain.checkpoint.format import Checkpoint, State, has_slot, read_state, slot_key, write_state
 from loratrain.checkpoint.optimizer import Gatherers, PluginOptimizerState, check_kind
 from loratrain.optim import MOMENTS
 from loratrain.prepare.storage import sha256, whole_folder
@@ -70,8 +70,9 @@ class Tensors:
 
     def _copies(self, slots: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
         """In fp32 on rank 0's CPU, by stored key and in the stored layout."""
-        for names, slot in itertools.product(self._batches(), slots):
+        for batch, slot in itertools.product(self._batches(), slots):
             self.on_progress()
+            names = [name for name in batch if has_slot(self.backend, name, slot)]
             gathered = self.backend.get(names, slot)
             if dist.get_rank() != 0:
                 continue

@@ -33,6 +33,7 @@ class Layer(Protocol):
     def __call__(self, x: Tensor) -> Any: ...
     def dropout_mask(self, x: Tensor) -> Tensor | None: ...
     def gain(self, mask: Tensor | None) -> float: ...
+    def rescaled(self, y: Tensor) -> Tensor: ...
     def add_base_forward(self, x: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor: ...
     def base_backward(self, grad: Tensor, weight: Tensor, add_to: Tensor | None) -> Tensor: ...
 
@@ -45,8 +46,10 @@ def project_reference(layers: Sequence[Layer], before: CheapStep, *inputs: Tenso
 def project(layers: Sequence[Layer], before: CheapStep, *inputs: Tensor) -> tuple[Tensor, ...]:
     """A cheap step, then frozen layers with their adapters. Keeps the step's inputs, not its output."""
     products, operands = _plan(layers, inputs[0])
+    if not torch.is_grad_enabled():  # in decoding, autograd's bookkeeping would be a tenth of the time
+        return _rescaled(layers, products.forward(before(*inputs)[0], operands)[0])
     outputs: tuple[Tensor, ...] = _Project.apply(products, before, len(inputs), *inputs, *operands)
-    return outputs
+    return _rescaled(layers, outputs)
 
 
 def add_and_project(
@@ -54,8 +57,13 @@ def add_and_project(
 ) -> tuple[Tensor, ...]:
     """x + added, followed by what `project` makes of that sum. The norm's kernels do the add, both ways."""
     products, operands = _plan(layers, x)
-    outputs: tuple[Tensor, ...] = _AddAndProject.apply(products, norm, x, added, weight, *operands)
-    return outputs
+    total, *outputs = _AddAndProject.apply(products, norm, x, added, weight, *operands)
+    return total, *_rescaled(layers, outputs)
+
+
+def _rescaled(layers: Sequence[Layer], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """DoRA's last step, which is left to autograd."""
+    return tuple(layer.rescaled(y) for layer, y in zip(layers, outputs, strict=True))
 
 
 class _Project(torch.autograd.Function):
@@ -233,6 +241,7 @@ def _plan(layers: Sequence[Layer], like: Tensor) -> tuple[Products, list[Tensor 
 # --- Casts -----------------------------------------------------------------------------------------
 
 _kept_casts: dict[tuple[Any, ...], list[Tensor]] | None = None
+_adapter_changes = 0
 
 
 @contextlib.contextmanager
@@ -247,9 +256,20 @@ def adapters_cast_once(enabled: bool = True) -> Iterator[None]:
 
 
 def forget_casts() -> None:
-    """For whoever may change the adapters within a step, in a way that their version counters don't show."""
+    """For whoever may change the adapters in a way that their version counters don't show. DoRA's norms go too."""
+    global _adapter_changes
+    _adapter_changes += 1
     if _kept_casts:
         _kept_casts.clear()
+
+
+def adapter_changes() -> int:
+    """How often `forget_casts` has been called."""
+    return _adapter_changes
+
+
+def casts_are_kept() -> bool:
+    return _kept_casts is not None
 
 
 def _cast(a_matrices: list[Tensor], b_matrices: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -34,6 +34,7 @@ class Setup:
     device: str = "cpu"  # its type
     fast: bool = True  # not --speed.no-fused. If all weights are trained, this holds and `fused` doesn't
     context_parallel: int = field(default=1, kw_only=True)  # tokens and keys are then a rank's share of a pass's
+    has_dora: bool = field(default=False, kw_only=True)
 
 
 @dataclass
@@ -90,6 +91,8 @@ class Sublayer(nn.Module):
         values = setup.rank * len(self.linears())
         if not setup.fused:
             values += inputs
+        if setup.has_dora:  # the outputs before they are rescaled, for the magnitudes' gradients
+            values += sum(layer.out_features for layer in self.linears())
         return values * setup.value_bytes + (inputs if setup.has_dropout else 0)
 
 

@@ -57,6 +57,7 @@ class Run:
     origin: Origin = field(init=False)  # the base's files, the adapter's, and the tokenizer
     # on_plan
     state: dict[str, Any] = field(default_factory=dict)  # plugins' JSON: rank 0's is saved, and comes back to all
+    resumed_result: dict[str, Any] | None = field(default=None, kw_only=True)  # `result` as the checkpoint has it
     dataset: Dataset = field(init=False)
     architecture: Architecture = field(init=False)
     total_steps: int = field(init=False)
@@ -265,6 +266,10 @@ class Task(Plugin):
     def head(self, run: Run) -> Head | None:
         """A linear layer on the last hidden state, which is trained in full. Called again for a merge."""
         return None
+
+    def inputs_key(self, encoder: Encoder) -> str:
+        """For the cache's key: what `example` reads besides rows and flags. Called first, so it may refuse those."""
+        return ""
 
     def example(self, row: Row, encoder: Encoder) -> Example:
         """A row of the user's file, as tokens. Runs once: the result is cached."""

@@ -66,6 +66,9 @@ def _unused_flags(optimizer: torch.optim.Optimizer, flags: Optim, read: set[str]
 def show_to_plugins(run: Run, hook: Hooks, backend: Backend) -> None:
     """After this, the schedule knows each group's own rate."""
     usual_rate = run.config.optim.lr
+    if backend.muon_names == backend.trainable.keys():
+        for key in run.config.changed().keys() & {"optim.beta1", "optim.beta2", "optim.eps"}:
+            run.log(f"notice: {flag(key)} has no effect: it is AdamW's, and Muon steps all that is trained.")
     hook("on_optimizer", backend.optimizer)
     optim.keep_own_rates(backend.optimizer, usual_rate)
 

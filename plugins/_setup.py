@@ -80,6 +80,7 @@ def choose_compute(run: Run, hook: Hooks, network: pretrained.Network, resumed: 
     config = run.config
     chosen = run.result["chosen"]
     run.state = compat.with_todays_weight_names(resumed.state["plugins"], run.architecture) if resumed else {}
+    run.resumed_result = resumed.state["result"] if resumed else None
     if resumed and config.precision == "auto":
         chosen["precision"] = devices.precision_on_resume(resumed.state["result"]["chosen"], chosen, run.log)
         run.dtype = pretrained.DTYPES[chosen["precision"]]

@@ -27,6 +27,7 @@ from loratrain.pretrained.weights import mapped
 UNDERSTOOD = {
     "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias",
     "init_lora_weights", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "target_parameters",
+    "use_dora",
 }  # fmt: skip
 HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "lora_dropout",
@@ -48,7 +49,13 @@ def fresh_adapter(config: Config, modules: dict[str, nn.Module], tokens: list[in
     if flags.targets and not targeted:
         raise InputError("--lora.targets names only experts, which --lora.expert-r 0 leaves out. Change one of them.")
     layers = [name for name in targeted if name not in whole]
-    adapter = Adapter(flags.r, flags.alpha, flags.dropout, flags.rslora, layers, whole, tokens)
+    adapter = Adapter(flags.r, flags.alpha, flags.dropout, flags.rslora, layers, whole, tokens, dora=flags.dora)
+    if refused := _first_without_dora(modules, adapter):
+        remedy = "--lora.expert-r 0" if refused in lora.stacks(modules) else "other --lora.targets"
+        raise InputError(
+            f"--lora.dora can't adapt {refused}: PEFT has no DoRA for experts and routers, and could not load the "
+            f"result. Leave them out with {remedy}, or leave --lora.dora out."
+        )
     for name, stack in lora.stacks(modules).items():
         rank = flags.expert_r or stack.default_rank(flags.r)
         if name in layers and rank != flags.r:
@@ -56,6 +63,12 @@ def fresh_adapter(config: Config, modules: dict[str, nn.Module], tokens: list[in
             adapter.rank_pattern[last_parts(name, 2)] = rank
             adapter.alpha_pattern[last_parts(name, 2)] = flags.alpha * ratio  # for the same scale as the rest has
     return adapter
+
+
+def _first_without_dora(modules: dict[str, nn.Module], adapter: Adapter) -> str | None:
+    """Of a DoRA adapter's layers, one that can't take it: a table, or what PEFT has as a bare parameter."""
+    able = {name for name, layer in lora.linears(modules).items() if layer.peft_parameter is None}
+    return next((name for name in adapter.layers if name not in able), None) if adapter.dora else None
 
 
 def with_plain_alphas(adapter: Adapter) -> Adapter:
@@ -150,7 +163,13 @@ def read_adapter(
         alpha_pattern=settings.get("alpha_pattern") or {},
         tokens_by_table=tokens_by_table,
         unties=not stays_tied and any(name in layers or name in whole for name in pair),
+        dora=bool(settings.get("use_dora")),
     )
+    if refused := _first_without_dora(modules, adapter):
+        raise InputError(
+            f"{source} has use_dora on {refused}, and here only the blocks' linear layers take DoRA. "
+            "Merge it into its base with PEFT, and use that."
+        )
     return adapter, weights
 
 

@@ -11,7 +11,12 @@ from loratrain.model import Architecture
 
 SCORE = "score.weight"  # a task's head, for them as for us
 PEFT_PREFIX = "base_model.model."
-PEFT_ENDINGS = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "rows": "token_adapter.trainable_tokens_delta"}
+PEFT_ENDINGS = {
+    "lora_A": "lora_A.weight",
+    "lora_B": "lora_B.weight",
+    "lora_magnitude": "lora_magnitude_vector",
+    "rows": "token_adapter.trainable_tokens_delta",
+}
 LOOKUP_ENDINGS = {"lora_A": "lora_embedding_B", "lora_B": "lora_embedding_A"}  # each is the other's transpose
 STACK_ENDINGS = {"weight": "", "bias": "_bias"}  # to transformers, a stack of experts is a parameter and no module
 IN_BLOCK = re.compile(r"blocks\.(\d+)\.(.+)")

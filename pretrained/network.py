@@ -138,6 +138,8 @@ class Network:
             values = self.swap_layout(name, stored)
             # A whole module may be large, so it stays mapped until it is read with the base.
             weight.data = values.float().contiguous() if weight in of_adapters else values
+        for layer in lora.linears(weighted_modules(self.model)).values():
+            layer.awaits_magnitude = False  # it has the stored one
         for name, original in self.tied_names().items():
             twin = unused.pop(self.key(name), None)
             if twin is not None and not torch.equal(self.swap_layout(name, twin), trainable[original]):
@@ -182,6 +184,8 @@ class Network:
         }
         if target_parameters:  # older versions of PEFT don't know the key
             settings["target_parameters"] = target_parameters
+        if adapter.dora:
+            settings["use_dora"] = True
         return json.dumps(settings, indent=2) + "\n"
 
     def _trained_modules(self) -> list[str]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from loratrain import InputError
 from loratrain.families import Settings
-from loratrain.pretrained.names import PEFT_PREFIX, SCORE
+from loratrain.pretrained.names import PEFT_ENDINGS, PEFT_PREFIX, SCORE
 from loratrain.pretrained.parameters import holder
 from loratrain.pretrained.tables import HEAD_KEY
 from loratrain.pretrained.targets import lineage
@@ -66,7 +66,8 @@ def _without_tower(
     if len(outside) == len(names):  # it is for another model, as will be found
         return weights
     for key in outside:
-        if ".lora_A." not in key and (".lora_B." not in key or weights[key].any()):
+        goes_by_its_b = ".lora_A." in key or key.endswith(PEFT_ENDINGS["lora_magnitude"])
+        if not goes_by_its_b and (".lora_B." not in key or weights[key].any()):
             raise InputError(
                 f"{source} has trained the tower ({names[key]}), and only the text model is built here. "
                 "Merge it into its base with PEFT, and use that."

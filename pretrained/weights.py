@@ -160,13 +160,26 @@ def materialise(
             done.add(weight)
         for name, values in module.named_buffers(recurse=False):
             setattr(module, name, values.to(home, copy=True))
+        start_magnitudes([module], dtype)
         release(views)
+
+
+def start_magnitudes(modules: Iterable[nn.Module], dtype: torch.dtype | None) -> None:
+    """DoRA's, where no file has given them. That reads each layer's weight, which must still be whole."""
+    for module in modules:
+        if start_magnitude := getattr(module, "start_magnitude", None):
+            start_magnitude(dtype)
 
 
 def outside_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Parameter]:
     """The model's weights that no block has, in the model's order."""
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     return [weight for weight in model.parameters() if weight not in in_blocks]
+
+
+def modules_outside_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    in_blocks = {module for block in blocks for module in block.modules()}
+    return [module for module in model.modules() if module not in in_blocks]
 
 
 def stored_dtype(weight: Tensor, dtype: torch.dtype | None) -> torch.dtype:

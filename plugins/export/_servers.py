@@ -28,6 +28,8 @@ def obstacles(adapter: Path) -> list[str]:
         found.append(
             f"This adapter has {' and '.join(beside_lora)}: vLLM and llama.cpp refuse it, and SGLang leaves them out."
         )
+    if settings.get("use_dora"):
+        found.append("This is a DoRA adapter: vLLM refuses it, and llama.cpp's adapters have no magnitudes.")
     if _has_several_scales(settings):
         found.append("This adapter's layers differ in scale, and vLLM takes one scale for all.")
     if (adapter / BASE_CONFIG).exists():

@@ -102,7 +102,7 @@ class Footprint:
             value_bytes=run.dtype.itemsize,
             rank=config.lora.r,
             has_dropout=bool(config.lora.dropout),
-            fused=is_fused and not self.trains_all,
+            fused=is_fused and not self.trains_all and not (run.has_dora and config.lora.dropout),
             attention=run.attention,
             kernels=run.kernels,
             longest_row=longest,
@@ -110,6 +110,7 @@ class Footprint:
             device=run.device.type,
             fast=config.speed.fused,
             context_parallel=config.context_parallel,
+            has_dora=run.has_dora,
         )
         self.by_block = [
             BlockFootprint(block, setup, shape.width, can_tile(run, block), is_last=block is shape.blocks[-1])

@@ -33,6 +33,8 @@ def weight_bytes(run: Run, experts_quant: str) -> Weights:
 
     moment_bytes = 1 if config.optim.type == "adamw8bit" else FP32_BYTES
     trained: float = run.adapter_weights * (FP32_BYTES + 2 * moment_bytes)  # the gradient and two moments
+    if config.optim.type == "muon" and trains_all:  # one moment. For an adapter, its step takes the other's room
+        trained -= sum(shape.weights_by_block) * FP32_BYTES
     stage = zero_stage(config)
     if stage in (1, 2):  # a rank has a slice of those and of an fp32 copy, and under stage 1 the whole gradient too
         whole = run.adapter_weights * FP32_BYTES

@@ -30,7 +30,7 @@ class Linear(lora.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         self.has_run = True
-        if not self.fast or self.weight.requires_grad:
+        if not self.fast or self.weight.requires_grad or self.has_dora_and_dropout():
             return super().forward(x)
         with torch.autocast(x.device.type, enabled=False):
             (y,) = fused.project([self], fused.identity, x.flatten(0, -2).to(self.dtype))
@@ -52,8 +52,10 @@ class BiasedHead(Head):
 
     bias: nn.Parameter | None
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
-        logits = super().forward(hidden.flatten(0, -2)).view(*hidden.shape[:-1], -1)
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0
+    ) -> Tensor:
+        logits: Tensor = super().forward(hidden.flatten(0, -2)).view(*hidden.shape[:-1], -1)
         logits = logits if self.bias is None else logits + self.bias
         return logits if temperature == 1 else logits / temperature
 
@@ -114,6 +116,10 @@ class Foreign(nn.Module):
                 if not isinstance(module, nn.Conv1d):
                     own = module.parameters(recurse=False)
                     yield from (weight for weight in own if weight.ndim == 3 and min(weight.shape) > 1)
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """For Muon, beside those of the linear layers."""
+        return list(self.expert_weights())
 
     def configure(self, *, dtype: torch.dtype, fast: bool, attention: str, checkpoint_layers: int) -> None:
         self.dtype = dtype

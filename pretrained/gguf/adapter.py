@@ -19,6 +19,8 @@ def check_adapter(network: Network, converter: Converter) -> None:
     adapter = network.adapter
     if adapter is None or not adapter.r:
         raise Unsupported("there is no adapter, only a whole model")
+    if adapter.dora:
+        raise Unsupported("the adapter has DoRA's magnitudes, which llama.cpp can't apply")
     if adapter.tokens or any(adapter.tokens_by_table.values()):
         raise Unsupported("the adapter has trained token rows, which llama.cpp can't apply")
     if adapter.modules:

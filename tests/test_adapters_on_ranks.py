@@ -1,0 +1,70 @@
+"""DoRA, LoRA+ and Muon give one curve under every backend, and each backend resumes another's checkpoint."""
+
+import json
+
+import pytest
+import torch
+
+from helpers import MISHAP, adapter_weights, curve, many_runs, saved_steps, train_here, uneven_chats, write_rows
+
+STEPS = 6
+ZERO = ["--backend", "deepspeed", "--deepspeed.stage"]
+BACKENDS = {
+    "ddp": [],
+    "fsdp": ["--backend", "fsdp"],
+    "zero1": [*ZERO, 1],
+    "zero2": [*ZERO, 2],
+    "zero3": ["--backend", "deepspeed", "--deepspeed.config", "zero3.json"],
+}
+# The rank is odd, so that no backend can share a matrix out evenly.
+CASES = {
+    "adapter": ("llama-biased", "--lora.r 3 --lora.dora --lora.plus 4 --optim.type muon --quant.type nf4"),
+    "adamw": ("gemma4-e2b", "--lora.r 3 --lora.dora --lora.plus 4 --lora.targets q_proj per_layer_model_projection"),
+    "experts": ("mixtral-sliding", "--lora.r 3 --lora.plus 4 --optim.type muon --lora.full-modules lm_head"),
+    "all weights": ("mixtral-sliding", "--lora.r 0 --optim.type muon --export.dtype fp32"),
+}
+
+
+def train_in_relay(folder, models, relays, ranks, steps=STEPS):
+    """Each case once alone, and once on ranks, where it is stopped and handed to the next backend every few steps."""
+    rows = write_rows(folder / "rows.jsonl", uneven_chats(20))
+    zero3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    (folder / "zero3.json").write_text(json.dumps(zero3))
+    common = ["--data.path", rows, "--data.max-length", 40, "--micro-tokens", 45, "--batch-size", 4, "--split.val", 0.1]
+    common += ["--max-steps", steps, "--optim.lr", 2e-3, "--optim.weight-decay", 0.1, "--precision", "fp32"]
+    common += ["--plugins", MISHAP, "--without", "report", "memory"]
+    plan = []
+    for case, backends in relays.items():
+        flags = [*common, "--model.name", models(CASES[case][0]), *CASES[case][1].split()]
+        train_here(*flags, "--output-dir", folder / f"{case} alone")
+        for leg, backend in enumerate(backends, start=1):
+            stop = ["--mishap.step", leg * steps // len(backends) + 1] if leg < len(backends) else []
+            plan.append([*flags, *BACKENDS[backend], *stop, "--output-dir", folder / case])
+    many_runs(ranks, folder, plan)
+
+    for case, backends in relays.items():
+        run, alone = folder / case, folder / f"{case} alone"
+        assert len(saved_steps(run)) == len(backends), "each backend must have made some steps"
+        for name in ("loss", "grad_norm", "lr"):
+            assert curve(run, name) == pytest.approx(curve(alone, name), rel=1e-4), (case, name)
+        assert curve(run, "val_loss")[-1] == pytest.approx(curve(alone, "val_loss")[-1], rel=1e-4), case
+        torch.testing.assert_close(adapter_weights(run), adapter_weights(alone), atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path, models):
+    relays = {
+        "adapter": ["zero3", "fsdp", "zero1", "ddp", "zero2"],
+        "adamw": ["fsdp", "zero3"],
+        "experts": ["zero2", "fsdp", "zero3"],
+    }
+    train_in_relay(tmp_path, models, relays, ranks=2, steps=10)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_twenty_steps_of_every_case_under_every_backend(tmp_path, models, ranks):
+    backends = list(BACKENDS)
+    relays = {case: backends[-number:] + backends[:-number] for number, case in enumerate(CASES, start=1)}
+    relays["adamw"] = ["zero3", "zero1", "fsdp", "ddp"]
+    train_in_relay(tmp_path, models, relays, ranks, steps=20)
