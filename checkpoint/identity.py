@@ -25,6 +25,8 @@ FINGERPRINTS = {
 BEFORE_THEY_EXISTED = {"data.weights": [], "pretrain.keep_rest": False}  # for settings that an earlier version saved
 BEFORE_THEY_EXISTED |= {"lora.dora": False, "lora.plus": 1.0}
 BEFORE_THEY_EXISTED |= {"dpo.loss": "sigmoid"}
+BEFORE_THEY_EXISTED |= {"grpo.loss": "dapo", "grpo.mask_truncated": False, "grpo.kl_correction": False}
+BEFORE_THEY_EXISTED |= {"grpo.clip_high": None, "grpo.minibatches": 1, "ppo.clip_high": None, "ppo.minibatches": 1}
 
 
 def quantisation_of(config: Config) -> str:

@@ -12,13 +12,14 @@ ROWS_FOR_COLUMNS = 1000  # of each split, from which the data's columns are lear
 
 
 def for_one_answer(answer: Answer) -> dict[str, Any]:
-    return columns_of(answer.row) | {
+    arguments = columns_of(answer.row) | {
         "prompt": answer.messages[-1]["content"],
         "completion": answer.text,
         "completion_ids": answer.tokens,
         "messages": answer.messages,
         "row": answer.row,
     }
+    return arguments | {"exchange": answer.turns} if answer.turns else arguments
 
 
 class TrlArguments:
@@ -41,7 +42,10 @@ class TrlArguments:
 def trl_row(answer: Answer, encoder: Encoder) -> dict[str, Any]:
     """One answer's entry in each of the lists."""
     row = columns_of(answer.row)
-    if isinstance(row.get("prompt"), list):  # what TRL calls conversational
+    if answer.turns:
+        row["prompts"] = answer.messages
+        row["completions"] = answer.turns
+    elif isinstance(row.get("prompt"), list):  # what TRL calls conversational
         tokens = answer.tokens[:-1] if answer.tokens[-1] in encoder.stop_tokens() else answer.tokens
         content = encoder.tokenizer.backend.decode(tokens, skip_special_tokens=True)
         row["prompts"] = answer.messages
