@@ -268,11 +268,15 @@ def table(figures: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def main(argv: Sequence[str], prog: str) -> None:
-    bench = tyro.cli(Speed, args=argv, prog=prog)
+def require_peers() -> None:
     for package in ("transformers", "peft", "trl"):
         if not importlib.util.find_spec(package):
             raise InputError(f'The benchmark needs {package}. In the checkout, run: pip install ".[bench]"')
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    bench = tyro.cli(Speed, args=argv, prog=prog)
+    require_peers()
     if min(bench.steps, bench.batch_size, bench.repeats) < 1:
         raise InputError("--steps, --batch-size and --repeats must be at least 1.")
     if bench.length is not None and (bench.workload != "long-text" or bench.length < 2):
