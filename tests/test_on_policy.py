@@ -27,7 +27,7 @@ from helpers import (
     train_here,
     write_rows,
 )
-from objectives import REWARD, pairs, prompts, task_flags
+from objectives import REWARD, minibatches_of, pairs, prompts, task_flags
 
 BOTH = pytest.mark.parametrize("task", ["grpo", "ppo"])
 
@@ -64,11 +64,16 @@ def plain_gae(rewards, values, gamma, lam):
     return torch.tensor([sum((gamma * lam) ** k * e for k, e in enumerate(errors[t:])) for t in range(len(errors))])
 
 
-@BOTH
-def test_advantages_losses_and_gradients_equal_a_plain_computation(task, flags, talker, sampled, tmp_path):
+@pytest.mark.parametrize(("task", "minibatches"), [("grpo", 1), ("ppo", 1), ("ppo", 2)])
+def test_advantages_losses_and_gradients_equal_a_plain_computation(
+    task, minibatches, flags, talker, sampled, tmp_path, monkeypatch
+):
+    steps = minibatches_of(monkeypatch)
+    flags += [f"--{task}.minibatches", minibatches]
     temperature, clip, kl, gamma, lam = 0.8, 0.05, 0.3, 0.9, 0.8
     adapter = save_adapter(talker, tmp_path / "sft")
-    flags += ["--model.adapter", adapter, "--split.val", 0, "--max-steps", 6, "--optim.schedule", "constant"]
+    flags += ["--model.adapter", adapter, "--split.val", 0, "--max-steps", 6 * minibatches]
+    flags += ["--optim.schedule", "constant"]
     flags += [f"{task}.{key}={value}" for key, value in {"temperature": temperature, "clip": clip, "kl": kl}.items()]
     flags += [f"ppo.gamma={gamma}", f"ppo.lam={lam}", "ppo.value_clip=0.02"] * (task == "ppo")
     run = train_here(*flags, "--optim.warmup", 0, "--optim.lr", 1e-3, "--micro-tokens", 120, "--lora.dropout", 0.1)
@@ -99,15 +104,17 @@ def test_advantages_losses_and_gradients_equal_a_plain_computation(task, flags, 
         returns = advantages + values
         if task == "ppo":
             advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
-        for _ in range(2):
+        answer_of = torch.cat([torch.full([x.trained.sum()], n) for n, x in enumerate(samples)])  # each token's
+        for _ in range(2 * minibatches):
+            own = torch.isin(answer_of, torch.tensor(steps[len(losses)])) if minibatches > 1 else slice(None)
             new, said = map(torch.cat, zip(*(read(model, value_head, x, temperature) for x in samples), strict=True))
             ratio = (new - old).exp()
-            loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
+            loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)[own].mean()
             if task == "grpo":
                 loss += kl * ((reference - new).exp() - (reference - new) - 1).mean()
             else:
                 near = values + (said - values).clamp(-0.02, 0.02)
-                loss += 0.1 * 0.5 * torch.max((said - returns) ** 2, (near - returns) ** 2).mean()
+                loss += 0.1 * 0.5 * torch.max((said - returns) ** 2, (near - returns) ** 2)[own].mean()
             optimizer.zero_grad()
             loss.backward()
             losses.append(loss.item())
@@ -117,10 +124,10 @@ def test_advantages_losses_and_gradients_equal_a_plain_computation(task, flags, 
     assert curve(run, "loss") == pytest.approx(losses, rel=1e-4, abs=1e-5)
     assert curve(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
     assert curve(run, "reward")[-1] == pytest.approx(np.mean(rewards))
-    assert curve(run, "ratio")[::2] == pytest.approx([1, 1, 1], abs=1e-6)
+    assert curve(run, "ratio")[:: 2 * minibatches] == pytest.approx([1, 1, 1], abs=1e-6)
     assert curve(run, "kl")[0] == pytest.approx(0, abs=1e-7)
-    assert abs(curve(run, "kl")[2]) > 1e-3
-    assert min(curve(run, "clipped")[1::2]) > 0
+    assert abs(curve(run, "kl")[2 * minibatches]) > 1e-3
+    assert min(curve(run, "clipped")[2 * minibatches - 1 :: 2 * minibatches]) > 0
     assert len({len(sample.tokens) - len(prompt.tokens) for prompt, sample in sampled[0]}) > 3
 
 

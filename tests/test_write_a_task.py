@@ -11,7 +11,7 @@ from helpers import ROOT, command, curve, prepared, their_model, train_here, wri
 from objectives import REWARD, pairs, prompts
 
 PAGE = (ROOT / "docs" / "write-a-task.md").read_text()
-PREVIEW_SIMPO, TRAIN_SIMPO, TRAIN_CLIP_HIGHER = map(shlex.split, re.findall(r"(?m)^\$ loratrain \w+ (.*)", PAGE))
+PREVIEW_SIMPO, TRAIN_SIMPO, TRAIN_CISPO = map(shlex.split, re.findall(r"(?m)^\$ loratrain \w+ (.*)", PAGE))
 SHORT = ["--split.val", 0.2, "--batch-size", 4, "--max-steps", 4, "--optim.lr", 3e-3, "--data.no-shuffle"]
 
 
@@ -48,9 +48,9 @@ def test_simpo_equals_a_plain_computation_at_any_pass_size(llama):
     assert curve(one_by_one, "loss") == pytest.approx(curve(run, "loss"), rel=1e-4)
 
 
-def test_clip_higher_differs_from_grpo_only_by_its_upper_bound(talker):
-    flags = [*TRAIN_CLIP_HIGHER, *SHORT, "--model.name", talker, "--clip-higher.max-tokens", 6]
-    grpo = [str(word).replace("./clip_higher.py", "grpo").replace("--clip-higher.", "--grpo.") for word in flags]
-    expected = curve(train_here(*grpo, "--output-dir", "grpo"), "loss")
-    assert curve(train_here(*flags, "--clip-higher.clip-high", 0.2, "--output-dir", "same"), "loss") == expected
-    assert curve(train_here(*flags, "--output-dir", "higher"), "loss") != expected
+def test_cispo_has_the_gradients_of_unclipped_grpo_until_it_caps_a_ratio(talker):
+    flags = [*TRAIN_CISPO, *SHORT, "--model.name", talker, "--cispo.max-tokens", 6]
+    grpo = [str(word).replace("./cispo.py", "grpo").replace("--cispo.", "--grpo.") for word in flags]
+    expected = pytest.approx(curve(train_here(*grpo, "--grpo.clip", 99, "--output-dir", "grpo"), "grad_norm"), rel=1e-4)
+    assert curve(train_here(*flags, "--cispo.cap", 100, "--output-dir", "same"), "grad_norm") == expected
+    assert curve(train_here(*flags, "--cispo.cap", 1, "--output-dir", "capped"), "grad_norm") != expected

@@ -1,8 +1,9 @@
-"""A rollout's sampled answers as a training step: packing them, their metrics, and their form in a checkpoint."""
+"""A rollout's sampled answers as training steps: packing them, their metrics, and their form in a checkpoint."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,18 +14,28 @@ if TYPE_CHECKING:
     from loratrain.data import Loader, Step
 
 PerToken = dict[str, list[np.ndarray]]  # by name, for each answer, a value for each of its tokens
+LOSS_WEIGHT = "loss weight"  # among those names, unless the loss is a plain mean over the tokens
 
 
-def join_groups(samples: list[Example], group_size: int, max_tokens: int) -> list[Example]:
-    """As many answers to a prompt as fit in `max_tokens` become one example, so that the prompt is computed once."""
+def join_groups(answers: list[Example], loader: Loader) -> list[Example]:
+    """As many answers to a prompt as fit in a pass become one example, so that the prompt is computed once."""
+    groups = [list(group) for _, group in itertools.groupby(answers, lambda answer: _prompt(answer).tobytes())]
+    shared = [len(_prompt(group[0])) - 1 if loader.share_prefix else 0 for group in groups]  # the last is scored
+    tokens = sum(len(answer.tokens) for answer in answers)
+    tokens -= sum(once * (len(group) - 1) for group, once in zip(groups, shared, strict=True))
+    room = min(loader.micro_tokens, tokens // loader.world_size)  # so that no rank is idle
+
     examples = []
-    for first in range(0, len(samples), group_size):
-        group = samples[first : first + group_size]
-        longest = max(len(sample.tokens) for sample in group)
-        together = max(1, max_tokens // longest)
+    for group, once in zip(groups, shared, strict=True):
+        longest = max(len(answer.tokens) for answer in group)
+        together = max(1, (room - once) // (longest - once))
         for start in range(0, len(group), together):
             examples.append(Example.joined(group[start : start + together]))
     return examples
+
+
+def _prompt(answer: Example) -> np.ndarray:
+    return answer.tokens[: answer.trained.argmax()]
 
 
 def pack(examples: list[Example], loader: Loader, temperature: float) -> Step:
@@ -41,6 +52,16 @@ def attach(per_token: PerToken, examples: list[Example]) -> None:
         end = start + len(example.sequences())
         example.row = {name: np.concatenate(values[start:end]).tolist() for name, values in per_token.items()}
         start = end
+
+
+def detach(examples: list[Example]) -> PerToken:
+    """What `attach` put into the rows, by answer again."""
+    per_token: PerToken = {}
+    for example in examples:
+        ends = np.cumsum([answer.trained.sum() for answer in example.sequences()])
+        for name, values in (example.row or {}).items():
+            per_token.setdefault(name, []).extend(np.split(np.array(values), ends[:-1]))
+    return per_token
 
 
 def statistics_of(samples: list[Example]) -> dict[str, np.ndarray]:
