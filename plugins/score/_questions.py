@@ -71,7 +71,8 @@ def _prompt_and_reply(example: Example, encoder: Encoder) -> tuple[list[int], li
         raise Unscorable(PLAIN_TEXT)
     if _is_cut(sequence, end, encoder):
         raise Unscorable(f"are cut by --data.max-length {encoder.max_length} before their last reply ends")
-    return sequence.tokens[:start].tolist(), sequence.tokens[start:end].tolist()
+    is_undesirable = (example.row or {}).get("is_undesirable")  # as KTO has them, and no answer to compare with
+    return sequence.tokens[:start].tolist(), [] if is_undesirable else sequence.tokens[start:end].tolist()
 
 
 def _last_reply(sequence: Example) -> tuple[int, int]:

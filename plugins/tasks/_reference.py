@@ -1,4 +1,4 @@
-"""The reference policy of DPO, GRPO and PPO: the one that the run started from."""
+"""The reference policy of DPO, KTO, GRPO and PPO: the one that the run started from."""
 
 import contextlib
 import copy

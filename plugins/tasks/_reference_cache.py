@@ -1,4 +1,4 @@
-"""DPO's reference log-probabilities, computed once for each pair."""
+"""The reference's log-probabilities for DPO and KTO, computed once for each pair of sequences."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ RECORD = np.dtype([("pair", "<u8"), ("log_probs", "<f8", 2)])  # the file is a r
 
 
 class ReferenceCache:
-    """`cache[pair]` is the reference's log-probability of the chosen response, and of the rejected one.
+    """`cache[pair]` is the reference's log-probability of each response: in DPO, the chosen and the rejected one.
 
     With `on_disk`, a file in the run folder keeps them for a resume.
     """
