@@ -1,5 +1,6 @@
 """The types that the values in a model's and an adapter's JSON files must have. People edit these by hand."""
 
+import math
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -51,6 +52,9 @@ def check_types(path: Path, content: dict[str, Any]) -> None:
     labels = head.get("id2label") if head else None
     if labels and not _is_by_number(labels):
         raise InputError(f"{path}: id2label must give each output's number a name. Mend it there, or restore the file.")
+    for key, least, wanted in (("label_mean", -math.inf, "a number"), ("label_deviation", 0, "a number above 0")):
+        if head and key in head and not (isinstance(head[key], int | float) and least < head[key] < math.inf):
+            raise InputError(f"{path}: {key} must be {wanted}. Mend it there, or restore the file.")
 
 
 def _is_by_number(labels: Any) -> bool:

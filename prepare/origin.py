@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +24,50 @@ CHAT_TOKEN = re.compile(r"<\|[^|<>\s]+\|>|<\w+_of_turn>")
 
 
 @dataclass
+class LabelUnits:
+    """A head's output is mean + deviation * (weight . hidden), so that the weight learns standardised labels.
+
+    Checkpoints hold that weight. Exports hold it times the deviation, since other libraries know nothing of this. Their
+    heads have no bias, so the mean goes beside the weights.
+    """
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    @property
+    def are_raw(self) -> bool:
+        return self == LabelUnits()
+
+    def standardised(self, values: Any) -> Any:
+        return (values - self.mean) / self.deviation
+
+
+@dataclass
 class Head:
     """A task's linear layer on the last hidden state. transformers calls it `score`."""
 
     labels: list[str]  # a name for each output; a single one is a number, not a class
     classifies: bool = True  # it replaces the language model's head, and is exported. A value head does neither
     reads: str | None = None  # as trained: "text", "chats" in the template, or "transcripts" that are joined without
+    units: LabelUnits = field(default_factory=LabelUnits, kw_only=True)
 
     def settings(self) -> dict[str, Any]:
         """As in a sequence classifier's config.json."""
+        units = {} if self.units.are_raw else {"label_mean": self.units.mean, "label_deviation": self.units.deviation}
         return {
             "id2label": {str(number): label for number, label in enumerate(self.labels)},
             "label2id": {label: number for number, label in enumerate(self.labels)},
             "problem_type": "single_label_classification" if len(self.labels) > 1 else "regression",
             "head_reads": self.reads,
+            **units,
         }
 
     @classmethod
     def read(cls, settings: dict[str, Any]) -> "Head":
         names = settings.get("id2label") or {str(n): f"LABEL_{n}" for n in range(settings.get("num_labels", 2))}
         labels = [str(names[key]) for key in sorted(names, key=int)]
-        return cls(labels, classifies=True, reads=settings.get("head_reads"))
+        units = LabelUnits(settings.get("label_mean", 0.0), settings.get("label_deviation", 1.0))
+        return cls(labels, classifies=True, reads=settings.get("head_reads"), units=units)
 
 
 class Origin:
@@ -149,6 +172,10 @@ class Origin:
             return Head.read(self.settings) if "head_reads" in self.settings else None
         has_one = any(name.endswith("ForSequenceClassification") for name in classes)
         return Head.read(self.settings) if has_one else None
+
+    @property
+    def is_a_checkpoint(self) -> bool:
+        return bool(self.adapter and not self.record and self.adapter.find("checkpoint.json"))
 
     @functools.cached_property
     def adapter_changes_tables(self) -> bool:

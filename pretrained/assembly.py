@@ -82,6 +82,8 @@ class Assembly:
             lora.inject(modules, adapter, origin.config.seed)
         if stored or source:
             network.start_from(stored, where)
+        if origin.head and not origin.head.units.are_raw and not (self.checkpoint or origin.is_a_checkpoint):
+            model.score.weight.data = model.score.weight.data.float() / origin.head.units.deviation  # from an export
         return network
 
     def empty_model(self) -> Any:
@@ -98,7 +100,7 @@ class Assembly:
         if origin.head and not self.classifies:
             raise InputError(f"{(origin.adapter or origin.base).name} is a classifier. Give the --task that made it.")
         if self.head:
-            model.score = Score(len(self.head.labels), model.shape.width)
+            model.score = Score(len(self.head.labels), model.shape.width, self.head.units)
         if self.classifies:
             model.head = None
         return model

@@ -115,6 +115,8 @@ class Joining(Plugin):
         head = run.task.head(run)
         trained = [fingerprints[part] for part in ("model", "quantisation", "adapter", "task")]
         trained.append(head.labels if head else None)
+        if head and not head.units.are_raw:
+            trained.append([head.units.mean, head.units.deviation])
         if "rope_factor" in fingerprints:
             trained.append(fingerprints["rope_factor"])
         stream_ranks = run.world_size if config.data.stream else False  # a stream's order depends on them

@@ -191,6 +191,8 @@ def _copy_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
     head = run.task.head(run)
     if head and not head.classifies:
         without_value_head(folder / "adapter_model.safetensors")
+    elif head and not head.units.are_raw:
+        _scale_head(folder / "adapter_model.safetensors", head.units.deviation)
 
 
 def _discard_earlier_steps(run: Run, record: dict[str, Any]) -> None:
@@ -235,6 +237,16 @@ def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:
     if exporter:
         return exporter.shortfall(run)
     return None if any((run.folder / name).exists() for name in EXPORTS) else "it has no adapter/ or model/"
+
+
+def _scale_head(file: Path, deviation: float) -> None:
+    import safetensors.torch
+
+    from loratrain.pretrained import PEFT_PREFIX, SCORE
+
+    weights = safetensors.torch.load(file.read_bytes())
+    weights[PEFT_PREFIX + SCORE] *= deviation
+    file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
 
 def without_value_head(file: Path) -> None:

@@ -41,6 +41,9 @@ READ_BASE_CONFIG = 'extended = transformers.AutoConfig.from_pretrained(f"{{THIS_
 LOAD_ADAPTER = "model = peft.PeftModel.from_pretrained(base, THIS_FOLDER)\n"
 LOAD_GENERATION_CONFIG = "model.generation_config = transformers.GenerationConfig.from_pretrained(THIS_FOLDER)\n"
 LOAD_PROCESSOR = "processor = transformers.AutoProcessor.from_pretrained(THIS_FOLDER)\n"
+# A hook and not a bias, which a model in half precision would round.
+ADD_MEAN = "model.score.register_forward_hook(lambda head, inputs, values: values.double() + {mean!r})\n"
+WITHOUT_MEAN = "The head has no bias, so the last line adds the labels' mean. Elsewhere, add {mean!r} to each value."
 QUANTISATION_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 IN_TEXT_CLASS = "base_model.model.model.layers."  # how the keys begin of an adapter for the text model alone
 
@@ -74,6 +77,9 @@ def _model_card(folder: Path, origin: Origin, record: dict[str, Any]) -> str:
         usage = _base_then_adapter(folder, origin, record, model_class)
     else:
         usage = USAGE[is_adapter, classifies].format(options=_base_options(origin))
+    mean = record["head"].get("label_mean") if classifies else None
+    if mean:
+        usage += ADD_MEAN.format(mean=mean)
     task = "image-text-to-text" if is_whole and origin.settings.get("vision_config") else "text-generation"
     header = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -87,6 +93,8 @@ def _model_card(folder: Path, origin: Origin, record: dict[str, Any]) -> str:
         f"# {'A LoRA adapter' if is_adapter else 'A model'} from loratrain",
         NO_CLASS if classifies and not has_classifier_class(origin.settings) else f"```python\n{usage}```",
     ]
+    if mean and has_classifier_class(origin.settings):
+        parts.append(WITHOUT_MEAN.format(mean=mean))
     if classifies and origin.settings.get("model_type") not in FAMILIES:
         parts.append("If transformers has no sequence classifier for this family, use `loratrain predict THIS_FOLDER`.")
     if is_whole:

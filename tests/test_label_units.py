@@ -1,0 +1,136 @@
+"""Regression learns standardised labels, and everything that reads its head gives the labels' own units."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from test_heads import predicted, their_scores
+
+import loratrain
+from loratrain import InputError
+from loratrain.arguments import parse
+from loratrain.launch import trained
+from loratrain.plugins.tasks._answers import Answer
+from loratrain.plugins.tasks._reward_model import RewardModel
+from loratrain.plugins.tasks.regression import units_for
+from loratrain.prepare.origin import LabelUnits
+
+from helpers import MISHAP, assert_same_run, command, curve, prepared, result, train_here, write_rows
+from objectives import labelled, task_flags
+
+MEAN, SCALE = 2e8, 50.0  # fp32 could not tell such labels apart
+
+
+def prices(count=24, mean=MEAN, scale=SCALE):
+    return [{"text": row["text"], "size": mean + scale * row["size"]} for row in labelled(count)]
+
+
+def flags_for(model, rows, folder=Path(), name="rows"):
+    flags = [*task_flags("regression", folder), "--data.path", write_rows(folder / f"{name}.jsonl", rows)]
+    return [*flags, "--model.name", model, "--without", "report", "--output-dir", folder / name]
+
+
+@pytest.fixture(scope="module")
+def priced(tmp_path_factory, llama):
+    """The flags, the run, its validation rows, and what transformers gives for those under the model card's lines."""
+    folder = tmp_path_factory.mktemp("prices")
+    rows = prices(36)[24:]
+    flags = [*flags_for(llama, prices(), folder), "--data.val-path", write_rows(folder / "val.jsonl", rows)]
+    run = train_here(*flags, "--export.what", "both")
+    return flags, run, rows, their_scores(run / "adapter", rows)[0][:, 0].numpy()
+
+
+def test_the_curve_is_that_of_labels_standardised_by_hand(priced, llama):
+    _, run, rows, values = priced
+    labels = np.array([row["size"] for row in prices()])
+    head = result(run)["head"]
+    assert (head["label_mean"], head["label_deviation"]) == pytest.approx((labels.mean(), labels.std()), rel=1e-9)
+    by_hand = [row | {"size": (row["size"] - labels.mean()) / labels.std()} for row in prices()]
+    plain = train_here(*flags_for(llama, by_hand), "--regression.scaling", "none", "--split.val", 0)
+    for name in ("loss", "grad_norm"):
+        assert curve(run, name) == pytest.approx(curve(plain, name), rel=1e-4)
+
+    true = np.array([row["size"] for row in rows])
+    expected = {"rmse": ((values - true) ** 2).mean() ** 0.5, "mae": abs(values - true).mean()}
+    expected["correlation"] = np.corrcoef(values, true)[0, 1]
+    assert {name: curve(run, f"val_{name}")[-1] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert values.std() > 0.1  # far more than the other tests allow for
+
+
+def test_every_way_to_read_the_head_gives_the_labels_units(priced, llama, capsys):
+    _, run, rows, values = priced
+    expected = pytest.approx(values.tolist(), abs=1e-3, rel=0)
+    val, checkpoint = run.parent / "val.jsonl", run / "checkpoints" / "step-000005"
+    command(capsys, "merge", run / "adapter", "--output-dir", "of-adapter")
+    command(capsys, "merge", checkpoint, "--output-dir", "of-checkpoint")
+    for folder in (run / "model", Path("of-adapter"), Path("of-checkpoint")):
+        assert their_scores(folder, rows)[0][:, 0].tolist() == expected
+    for folder in (run, run / "model", checkpoint):
+        assert [row["prediction"] for row in predicted(capsys, folder, "--data.path", val)] == expected
+    found = json.loads(command(capsys, "eval", run / "model", "--data.path", val, "--data.columns.label", "size"))
+    assert found["rmse"] == pytest.approx(curve(run, "val_rmse")[-1], rel=1e-4)
+    assert [row["prediction"] for row in loratrain.load(run).predict([row["text"] for row in rows])] == expected
+    judge = RewardModel(trained.start(parse(["--model.name", str(llama)])), str(run), "--grpo.reward")
+    assert judge([Answer([], {}, [], row["text"]) for row in rows]) == expected
+
+
+@torch.no_grad()
+def test_with_no_line_of_ours_transformers_lacks_only_the_mean_and_under_rms_nothing(priced, llama, capsys):
+    def bare(folder):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+        tokens = transformers.AutoTokenizer.from_pretrained(folder)(rows[0]["text"], return_tensors="pt")
+        return model(**tokens).logits.item(), model.config
+
+    _, run, rows, values = priced
+    value, config = bare(run / "model")
+    assert value + config.label_mean == pytest.approx(values[0], abs=1e-3, rel=0)
+    with torch.enable_grad():
+        run = train_here(*flags_for(llama, prices(mean=0)), "--regression.scaling", "rms", "--export.what", "model")
+    (ours,) = predicted(capsys, run, "--data.path", write_rows("one.jsonl", rows[:1]))
+    assert bare(run / "model")[0] == pytest.approx(ours["prediction"], rel=1e-4)
+
+
+@pytest.mark.parametrize("start", ["adapter", "model", "checkpoints/step-000005"])
+def test_training_goes_on_from_a_head_in_its_own_units(priced, capsys, start):
+    flags, first, rows, _ = priced
+    flags = [*flags, "--data.path", write_rows("other.jsonl", prices(12, MEAN + 10)), "--max-steps", 2]
+    second = train_here(*flags, "--model.adapter", first / start, "--output-dir", "second")
+    assert "notice: the head goes on learning the labels less a mean of 2e+08" in capsys.readouterr().out
+    assert curve(second, "val_rmse")[0] == pytest.approx(curve(first, "val_rmse")[-1], rel=1e-5)
+    errors = their_scores(second / "adapter", rows)[0][:, 0].numpy() - [row["size"] for row in rows]
+    assert curve(second, "val_mae")[-1] == pytest.approx(abs(errors).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("scaling", ["standard", "none"])
+def test_a_resume_keeps_the_checkpoints_units(llama, scaling):
+    """A checkpoint under `none` is as the first release wrote them: it says nothing of units."""
+    flags = [*flags_for(llama, prices(mean=3, scale=2)), "--plugins", MISHAP]
+    stopped = train_here(*flags, "--regression.scaling", scaling, "--mishap.step", 3)
+    assert ("label_mean" in result(stopped)["head"]) == (scaling == "standard")
+    unbroken = train_here(*flags, "--regression.scaling", scaling, "--output-dir", "unbroken")
+    assert_same_run(train_here(*flags, "--regression.scaling", "rms"), unbroken)
+
+
+def test_constant_labels_are_predicted_exactly(llama, capsys):
+    run = train_here(*flags_for(llama, prices(mean=0.1, scale=0)), "--max-steps", 2)
+    assert "warning: all of the training rows have the label 0.1." in capsys.readouterr().out
+    assert {row["prediction"] for row in predicted(capsys, run)} == {0.1}
+    assert units_for({"0": 3, "0.0": 1}, "standard") == units_for({"0": 3}, "rms") == LabelUnits(0, 1)
+
+
+def test_a_stream_takes_its_units_from_its_first_rows_and_warns_if_it_leaves_them(llama, capsys):
+    rows = [{"text": f"a {n}", "size": n % 2 if n < 1000 else 5000} for n in range(1010)]
+    flags = [*flags_for(llama, rows), "--data.stream", "--data.no-shuffle", "--split.val", 0, "--batch-size", 505]
+    head = result(train_here(*flags, "--max-steps", 2))["head"]
+    assert (head["label_mean"], head["label_deviation"]) == (0.5, 0.5)
+    assert capsys.readouterr().out.count("warning: a streamed label is 9,999 deviations from") == 1
+
+
+def test_a_damaged_deviation_is_refused(priced, tmp_path):
+    settings = json.loads((priced[1] / "model" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"label_deviation": 0}))
+    with pytest.raises(InputError, match="label_deviation must be a number above 0"):
+        prepared("--model.name", tmp_path)
