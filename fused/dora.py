@@ -46,6 +46,7 @@ class RescaledLinear(FrozenLinear):
     scale: float
     awaits_magnitude = False  # its first values, which take W's
     _kept_norms: tuple[tuple[int, ...], Tensor] | None = None  # with the key that they hold for
+    _recorded_norms: Tensor | None = None  # that a CUDA graph reads, so they must stay in memory
 
     def __init__(self, in_features: int, out_features: int, bias: bool, transposed: bool = False) -> None:
         super().__init__(in_features, out_features, bias, transposed)
@@ -84,20 +85,22 @@ class RescaledLinear(FrozenLinear):
     # --- The norms, which are found once for a step's passes, a validation or a run of decoding
 
     def norms(self, like: Tensor) -> Tensor:
-        key = self._key_of_norms(like)
+        key = self._key_of_norms()
         if key is not None and self._kept_norms is not None and self._kept_norms[0] == key:
+            if _is_being_recorded(like):
+                self._recorded_norms = self._kept_norms[1]
             return self._kept_norms[1]
         assert self.lora_A is not None and self.lora_B is not None
         with torch.no_grad():
             weight = self.dense(self.compute_dtype or like.dtype)
             norms = row_norms(weight.to(working_dtype(weight)), self.lora_A, self.lora_B, self.scale)
-        if key is not None:
+        if key is not None and not _is_being_recorded(like):  # a recording computes nothing until it is replayed
             self._kept_norms = key, norms
         return norms
 
-    def _key_of_norms(self, like: Tensor) -> tuple[int, ...] | None:
+    def _key_of_norms(self) -> tuple[int, ...] | None:
         """Changes whenever the norms may have. None where they must be found anew each time."""
-        if torch.compiler.is_compiling() or _is_being_recorded(like):
+        if torch.compiler.is_compiling():
             return None
         is_inference = not self.training and not torch.is_grad_enabled()
         if not is_inference and not projection.casts_are_kept():
@@ -112,5 +115,5 @@ class RescaledLinear(FrozenLinear):
 
 
 def _is_being_recorded(x: Tensor) -> bool:
-    """By a CUDA graph, whose replays must find the norms of their own time."""
+    """By a CUDA graph. One that outlives the weights' values calls `forget_casts` first, and so finds norms itself."""
     return x.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

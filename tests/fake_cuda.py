@@ -25,10 +25,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
-from loratrain import data, optim, train, tuning  # noqa: E402
+from loratrain import data, sampling, train, tuning  # noqa: E402
 from loratrain.arguments import parse  # noqa: E402
 from loratrain.fused import launching  # noqa: E402
 from loratrain.layers import zigzag  # noqa: E402
+from loratrain.layers.cache import KeyValueCache  # noqa: E402
+from loratrain.layers.group_cache import GroupCache  # noqa: E402
 
 CARD = torch.device("cuda", 0)
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
@@ -125,10 +127,12 @@ def move_to_card(trainer, attention, kernels):
     with Card():
         trainer.hook("on_model", model)  # again, for a plugin that keeps tensors on the run's device
     backend.trainable = trainer.network.trainable()
-    backend.optimizer = optim.adamw(run.config.optim, backend.trainable, backend.shapes)
+    backend.ranks = run.place()
+    backend.optimizer = backend.own_optimizer()
+    backend.optimizer.layout = backend.muon_layout()
 
 
-def whole_step(flags, attention="flash", kernels=True, plant=None, split=False):
+def whole_step(flags, attention="flash", kernels=True, plant=None, split=False, decodes=False):
     trainer = train.Trainer(train.join(parse([*flags, "--device", "cpu"]), train.meet()))
     trainer.hook("on_setup")
     trainer.plan()
@@ -147,9 +151,26 @@ def whole_step(flags, attention="flash", kernels=True, plant=None, split=False):
         card = Card()
         with card, launching.intercepted(card.launch):
             trainer.train_step(dataclasses.replace(step, passes=[to_device(batch, CARD) for batch in step.passes]))
+    decoding = [next_token(trainer.network.model, rows) for rows in (1, 2)] if decodes else []
     trainer.run.cleanup.close()
     found = {"passes": len(step.passes), "waits": card.waits, "strays": card.strays, "kernels": sorted(card.kernels)}
-    return found | {"pinned": len(card.pinned)}
+    return found | {"pinned": len(card.pinned), "decoding": decoding}
+
+
+def next_token(model, rows_for_a_prompt):
+    """The waits and strays in a pass that a CUDA graph would record."""
+    prompts = [[5, 6, 7]] * rows_for_a_prompt + [[8]] * rows_for_a_prompt
+    cache = KeyValueCache(8 if rows_for_a_prompt == 1 else 3)
+    card = Card()
+    with card, launching.intercepted(card.launch), torch.no_grad():
+        model(sampling._batch_of([[5, 6, 7], [8]], [3, 1]).to(CARD), logits=True, cache=cache)
+        if rows_for_a_prompt > 1:
+            cache = GroupCache(cache, [3, 1], [0, 0, 1, 1], 5, torch.device("cpu"))
+            cache.members, cache.places = on_card(cache.members), on_card(cache.places)
+        batch = sampling._batch_of([[9]] * len(prompts), [len(prompt) + 1 for prompt in prompts]).to(CARD)
+        card.waits.clear()
+        model(batch, logits=True, cache=cache)
+    return card.waits + card.strays
 
 
 if __name__ == "__main__":

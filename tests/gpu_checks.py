@@ -14,10 +14,11 @@ import torch
 import transformers
 from stored_formats import in_fp8, in_mxfp4
 
-from loratrain import data, fused, tuning
+from loratrain import data, fused, lora, tuning
 from loratrain.fused import checks
 from loratrain.launch.bench import trace
-from loratrain.sampling import decode, generate
+from loratrain.plugins.cuda_graphs._tokens import TokenReplayer
+from loratrain.sampling import Decoding, decode, generate
 
 import helpers
 from objectives import task_flags
@@ -42,6 +43,7 @@ MAIN = [  # name, flags of both runs, flags of the run on the card, relative tol
     ("graphs nf4", NF4, f"{GRAPHS} --speed.no-share-prefix", 5e-2, "flash bitsandbytes"),
     ("fsdp nf4 bf16", NF4, f"{BF16} --backend fsdp", 5e-2, "bitsandbytes"),
 ]
+DORA_AND_MUON = "--model.adapter None --lora.dora --lora.plus 4 --optim.type muon"
 MORE = [
     ("checkpointed layers", "", f"{FP32} --checkpoint-layers all", 1e-4, ""),
     ("deterministic", "", f"{FP32} --deterministic", 1e-4, ""),
@@ -54,6 +56,9 @@ MORE = [
     ("int8", "--quant.type int8", FP32, 1e-2, ""),
     ("all weights bf16", "--lora.r 0 --model.adapter None", BF16, 5e-2, ""),
     ("8-bit optimizer", "--optim.type adamw8bit", FP32, 1e-2, "bitsandbytes"),
+    ("dora and muon", DORA_AND_MUON, FP32, 1e-4, ""),
+    ("dora and muon, graphs", DORA_AND_MUON, GRAPHS, 5e-2, "flash"),
+    ("dora and muon, fsdp offload", DORA_AND_MUON, f"{FP32} --backend fsdp --fsdp.cpu-offload", 1e-4, ""),
     ("fsdp", "", f"{FP32} --backend fsdp", 1e-4, ""),
     ("fsdp offload", "", f"{FP32} --backend fsdp --fsdp.cpu-offload", 1e-4, ""),
     ("zero2", "", f"{FP32} --backend deepspeed", 1e-4, "deepspeed"),
@@ -116,6 +121,7 @@ class Checks:
             ("sdpa in blocks", "card", self.sdpa_in_blocks),
             ("generation", "", self.generation),
             ("generation in bf16", "bf16", self.generation_in_bf16),
+            ("groups from graphs, on 4-bit codes", "card bf16 bitsandbytes", self.groups_from_graphs),
             ("resume", "", self.resume),
             ("dpo", "", functools.partial(self.objective, "dpo", BF16, 1e-1)),
             ("dpo with graphs", "flash", functools.partial(self.objective, "dpo", GRAPHS, 1e-1)),
@@ -231,6 +237,31 @@ class Checks:
         prompts = [row.tokens.tolist() for row in helpers.random_examples([5, 40, 17])]
         found = list(generate(self.with_kernels(name), plain.shape, prompts, 8, [], torch.device(self.device)))
         assert found == list(generate(plain, plain.shape, prompts, 8, [], helpers.CPU))
+
+    def groups_from_graphs(self):
+        plain = self.adapted("llama", nf4=True, fast=False, attention="eager")
+        model = self.with_kernels(nf4=True, dtype=torch.bfloat16, attention="sdpa")
+        for layer in lora.linears(dict(model.named_modules())).values():
+            layer.decode_by("codes")
+        prompts = [row.tokens.tolist() for row in helpers.random_examples([5, 40, 17, 9]) for _ in range(4)]
+        limits = [3 + 7 * number % 30 for number in range(len(prompts))]
+
+        def logits_of(model, device):
+            seen = []
+
+            def choose(logits, rows):
+                seen.append(logits.cpu())
+                return torch.tensor(rows) + len(seen)
+
+            decoding = Decoding(model, plain.shape, prompts, limits, [], device, choose, at_a_time=12)
+            while not decoding.is_done():
+                decoding.advance()
+            return {"logits": torch.cat(seen)}
+
+        failures = []
+        replayer = TokenReplayer(model, torch.bfloat16, failures.append)
+        helpers.assert_close(logits_of(replayer, torch.device(self.device)), logits_of(plain, helpers.CPU), 5e-2)
+        assert not failures
 
     def generation_in_bf16(self):
         """By the logits: of two tokens that are nearly as likely, bf16 may take the other."""

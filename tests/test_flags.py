@@ -33,6 +33,8 @@ TRIED = """
 : lora.chat_tokens=true quant.type=nf4 optim.lr=0.1 optim.schedule=linear optim.warmup=0.9 optim.clip=1e-9
 : optim.weight_decay=9 optim.beta1=0.1 optim.beta2=0.1 optim.eps=1 speed.threads=2 speed.attention=eager
 : speed.kernels=triton model.rope_factor=4
+: lora.dora=true lora.plus=4 optim.type=muon
+optim.type=muon: optim.momentum=0.5
 data.path=[pairs.csv,splits/test.jsonl]: data.weights=[1,3]
 task=pretrain data.max_length=100 max_steps=None: pretrain.keep_rest=true
 : data.max_length=30 data.max_samples=9 data.shuffle=false data.seed=1 data.chat_template=llama3 data.system=yes

@@ -17,6 +17,7 @@ from helpers import ROOT, launch, shape_file, words
 from objectives import task_flags
 from tiny_models import FIRST_OF_EACH
 
+DECODED = ["qlora", "dora and muon", "torch on a T4", "gpt_oss", "gemma4-everything"]
 KERNELS = {"_rms_norm_forward", "_rms_norm_backward", "_rotate", "_glu", "_loss", "_dequantise"}
 OF_EXPERTS = {"_grouped_product", "_grouped_gradient", "_combine"}
 OF_HYBRIDS = {"_convolve", "_scan", "_delta_terms_forward", "_delta_terms_backward", "_delta_lengths_backward"}
@@ -53,6 +54,8 @@ def test_a_pass_at_8b_keeps_to_its_budget():
         ({}, {"quant": "nf4"}),
         ({}, {"quant": "nf4", "kernels": "torch", "checkpoint_layers": "all"}),
         ({}, {"quant": "nf4", "prefix": 1000, "rows": 64, "tokens": 20}),
+        ({"num_hidden_layers": 8}, {"quant": "nf4", "dora": True}),
+        ({"num_hidden_layers": 8}, {"dora": True, "dropout": 0.1}),
         ({}, {"quant": "int8", "dropout": 0.1, "checkpoint_layers": 16}),
         ({"model_type": "gemma3_text", "sliding_window": 512}, {"prefix": 1000, "rows": 64, "tokens": 20}),
     ],
@@ -153,6 +156,7 @@ def fake_steps(tmp_path_factory, models, talker, chats):
         "torch on a T4": {"flags": [*sft, "--precision", "fp16"], "attention": "sdpa", "kernels": False},
         "offloaded tiles": {"flags": [*sft, *offloaded.split()]},
         "split rows": {"flags": [*sft, "--batch-size", 2, "--checkpoint-layers", 1], "split": True},
+        "dora and muon": {"flags": [*sft, "--batch-size", 2, "--lora.dora", "--optim.type", "muon"]},
         "stray": {"flags": sft, "plant": "planted_buffer"},
         "wait": {"flags": sft, "plant": "planted_item"},
     }
@@ -161,6 +165,8 @@ def fake_steps(tmp_path_factory, models, talker, chats):
     cases["experts and linear attention in torch"] = cases["qwen3_5_moe"] | {"attention": "sdpa", "kernels": False}
     for task in ("dpo", "grpo", "ppo", "classification"):
         cases[task] = {"flags": [*task_flags(task, folder), "--model.name", talker]}
+    for name in DECODED:
+        cases[name]["decodes"] = True
     for name, case in cases.items():
         case["flags"] = words(["--precision", "bf16", "--micro-tokens", 200, *case["flags"], "--output-dir", name])
     (folder / "cases.json").write_text(json.dumps(cases))
@@ -181,6 +187,12 @@ def test_a_step_on_fake_cuda_tensors_stays_on_the_card_and_waits_twice(fake_step
     assert fake_steps["offloaded tiles"]["pinned"] > 0
     assert set(fake_steps["qlora"]["kernels"]) == KERNELS
     assert set(fake_steps["qwen3_5_moe"]["kernels"]) == KERNELS | OF_EXPERTS | OF_HYBRIDS
+
+
+@pytest.mark.slow
+def test_a_decoding_pass_on_fake_cuda_tensors_never_waits(fake_steps):
+    for name in DECODED:
+        assert fake_steps[name]["decoding"] == [[], []], name
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -58,6 +58,8 @@ class Trace:
     """Of the adapters, on all of a block's linear layers."""
     dropout: float = 0.0
     """Of the adapters."""
+    dora: bool = field(default=False, kw_only=True)
+    """The adapters have DoRA's magnitudes."""
     quant: Literal["none", "nf4", "fp4", "int8"] = "none"
     """How the base is stored."""
     precision: Literal["bf16", "fp16"] = "bf16"
@@ -146,7 +148,7 @@ def attention_flops(shape: Architecture, documents: data.Documents, checkpointed
 
 def run_of(bench: Trace) -> tuple[Run, Settings]:
     """A run on a card that need not be there, and its model's config.json."""
-    adapters = Lora(r=bench.rank, dropout=bench.dropout, expert_r=bench.expert_r)
+    adapters = Lora(r=bench.rank, dropout=bench.dropout, expert_r=bench.expert_r, dora=bench.dora)
     config = Config(lora=adapters, quant=Quant(type=bench.quant))
     run = Run(config, Path(), 0, 1, torch.device("cuda"), pretrained.DTYPES[bench.precision], dist.HashStore())
     settings, name = read_config(bench.model)
@@ -161,6 +163,7 @@ def trace(bench: Trace) -> dict[str, Any]:
     model = weightless_model(run, settings)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     run.attention = bench.attention
+    run.has_dora = bench.dora
     run.adapter_weights = sum(weight.numel() for weight in trained)
     run.kernels = frozenset(tuning.useful_kernels(model) if bench.kernels == "triton" else ())
     model.configure(dtype=run.dtype, fast=True, attention=run.attention, checkpoint_layers=checkpointed)
