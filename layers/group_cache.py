@@ -24,7 +24,7 @@ class GroupCache(KeyValueCache):
     def __init__(
         self, read: KeyValueCache, prompt_lengths: list[int], prompt_of: list[int], length: int, device: torch.device
     ) -> None:
-        """`read` has a row for each prompt, and `prompt_of` says which of them each new row continues."""
+        """`read` has a row for each prompt, and is as long as the longest. `prompt_of` says which a row continues."""
         super().__init__(length)
         self.device = device
         self.prompts = read.layers  # each [2, P, kv_heads, longest prompt, D]

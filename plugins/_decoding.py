@@ -10,11 +10,12 @@ from torch import nn
 
 from loratrain.backends.ranks import max_over_ranks
 from loratrain.fused.frozen import FrozenLinear
-from loratrain.plugins import Run, _loading
+from loratrain.plugins import Run
 from loratrain.plugins.cuda_graphs._tokens import TokenReplayer
 from loratrain.plugins.memory import free_bytes
 
 SPARE_SHARE = 0.7  # of the memory that the cache leaves free. The rest is for the passes
+GRAPH_DEVICE = "cuda"
 GRAPHS = "sampling_graphs"  # in run.result["chosen"]: False once one has failed
 
 
@@ -66,12 +67,14 @@ def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> Non
 
 
 def can_replay(run: Run) -> bool:
-    """A replay runs no Python: none of a plugin's hooks, and none of those by which a backend moves the weights."""
-    config = run.config
-    is_plain = config.backend == "ddp" or not run.trains
-    is_ours = run.architecture.has_our_layers and _loading.has_only_built_ins(config)
-    has_failed = run.result.get("chosen", {}).get(GRAPHS) is False
-    return run.device.type == "cuda" and is_plain and is_ours and not config.deterministic and not has_failed
+    """A replay runs no Python: none of a plugin's hooks, and none of those by which FSDP or ZeRO-3 move weights."""
+    if run.device.type != GRAPH_DEVICE or run.config.deterministic or not run.architecture.has_our_layers:
+        return False
+    for module in run.model.modules():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if not getattr(hook, "__module__", "").startswith("loratrain.plugins."):  # ours can be skipped
+                return False
+    return bool(run.result.get("chosen", {}).get(GRAPHS, True))
 
 
 def _give_up_graphs(run: Run, reason: str) -> None:

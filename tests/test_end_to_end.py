@@ -152,6 +152,8 @@ def test_the_load_and_generate_benchmarks(llama, chats):
     bench = [sys.executable, "-m", "loratrain", "bench"]
     shown = must(*bench, "load", "--layers", 1, "--vocabulary", 1000, "--backends", "fsdp")
     assert re.search(r"fsdp +0\.\d\d GB \(\d+%\), 0\.\d\d GB", shown)
+    sampled = must(*bench, "sampling", "--model", llama, "--data", chats, "--backends", "fsdp", "--repeats", 1)
+    assert re.search(r"fsdp +[1-9][\d,.]* +1.00x", sampled)
     assert "8 of 8" in must(*bench, "generate", "--model", llama, "--data", chats, "--tokens", 5)
 
 

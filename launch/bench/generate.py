@@ -14,6 +14,7 @@ from loratrain import InputError
 from loratrain.arguments import parse
 from loratrain.config import DEFAULT_MODEL, EXAMPLE_DATA, Config
 from loratrain.launch import trained
+from loratrain.plugins._decoding import model_for
 from loratrain.plugins._loading import load
 from loratrain.prepare.dataset import prepare
 from loratrain.sampling import generate
@@ -52,8 +53,9 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     def ours(prompts: _Texts) -> _Texts:
         answers: _Texts = [[] for _ in prompts]
-        for row, token in generate(run.model, run.architecture, prompts, bench.tokens, (), run.device):
-            answers[row].append(token)
+        with model_for(run, len(prompts), max(map(len, prompts)) + bench.tokens) as model:
+            for row, token in generate(model, run.architecture, prompts, bench.tokens, (), run.device):
+                answers[row].append(token)
         return answers
 
     def theirs(prompts: _Texts) -> _Texts:
