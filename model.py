@@ -19,7 +19,7 @@ from loratrain.batch import Batch
 from loratrain.layers.cache import KeyValueCache
 from loratrain.layers.context import ATTENTION, Context
 from loratrain.layers.deferred import Sum
-from loratrain.layers.heads import Head, Score
+from loratrain.layers.heads import Head, Reader, Score
 from loratrain.layers.layer_embeddings import LayerEmbeddings
 from loratrain.layers.norms import Norm, deferred
 from loratrain.layers.offloading import Offloader
@@ -153,19 +153,24 @@ class Decoder(nn.Module):
         self.attention_kernel = ATTENTION["sdpa"]
         self.dtype = torch.float32
 
-    def forward(self, batch: Batch, logits: bool = False, cache: KeyValueCache | None = None) -> Any:
+    def forward(
+        self, batch: Batch, logits: bool = False, cache: KeyValueCache | None = None, *, read: Reader | None = None
+    ) -> Any:
         """At the scored positions: the targets' log-probabilities [S], or on request the logits [S, vocabulary].
 
         With a task's head, its outputs [S, outputs], after a column of log-probabilities unless it is a classifier.
+        With `read`, what that makes of the head's lazy logits.
         """
         if batch.shard is not None:  # other ranks compute the rest of it
-            return batch.shard.gather(batch, self.forward(batch.shard.own_part(batch), logits))
+            return batch.shard.gather(batch, self.forward(batch.shard.own_part(batch), logits, read=read))
         x = self.embed(batch)  # [T, width]
         x = self.through_blocks(x, batch, cache)  # [S, width]
         x = self.norm(x)
 
         log_probs = None
         if self.head is not None:
+            if read is not None:
+                return self.head(x, read=read)
             if logits:
                 return self.through_head(x, None, batch.temperature)
             log_probs = self.through_head(x, batch.targets, batch.temperature)

@@ -1,6 +1,7 @@
 """What comes after the last block: the language model's head, and a task's."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +9,14 @@ from torch import Tensor, nn
 
 from loratrain import fused
 from loratrain.fused.adapted_loss import adapted_log_probs, adapted_log_probs_reference, adapted_logits
+from loratrain.fused.divergence import LazyLogits
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.fused.loss import soft_cap
-from loratrain.fused.products import linear
+from loratrain.fused.products import linear, working_dtype
 from loratrain.lora import Embedding
+from loratrain.prepare.origin import LabelUnits
+
+Reader = Callable[[LazyLogits], Any]  # for a loss on the whole vocabulary, which computes the logits in parts
 
 
 class Head(Embedding, UsesKernels):
@@ -26,14 +31,20 @@ class Head(Embedding, UsesKernels):
         self.divisor = divisor  # of the logits
         self.cap = cap  # a soft one, after that
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
-        """The targets' log-probabilities [S]; with no targets, the logits [S, vocabulary]."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0, *, read: Reader | None = None
+    ) -> Any:
+        """The targets' log-probabilities [S]; with no targets, the logits [S, vocabulary], or what `read` returns."""
         # The temperature divides the capped logits. That is the same as dividing both the input and the cap.
         divisor = self.divisor * temperature
         if divisor != 1:
             hidden = hidden / divisor
         cap = None if self.cap is None else self.cap / temperature
 
+        if read is not None:  # called here, since only here FSDP and ZeRO-3 have the table whole
+            hidden = hidden.to(working_dtype(hidden))
+            adapter = None if self.lora_A is None else self.adapter_factors(hidden)
+            return read(LazyLogits(hidden, self.table(hidden.dtype), cap, adapter))
         if self.lora_A is not None:
             return self.adapted(hidden, targets, cap)
         if targets is None:
@@ -46,15 +57,18 @@ class Head(Embedding, UsesKernels):
 
     def adapted(self, hidden: Tensor, targets: Tensor | None, cap: float | None = None) -> Tensor:
         """With an adapter. B A is never formed, so that the frozen table needs no gradient."""
-        assert self.lora_A is not None and self.lora_B is not None
-        dtype = hidden.dtype
-        dropped = F.dropout(hidden, self.dropout, self.training)
-        low_rank = F.linear(dropped, self.lora_A.to(dtype)) * self.scale  # [S, r]
-        table = self.table(dtype)
+        low_rank, lora_B = self.adapter_factors(hidden)
+        table = self.table(hidden.dtype)
         if targets is None:
-            return adapted_logits(hidden, table, low_rank, self.lora_B.to(dtype), cap)
+            return adapted_logits(hidden, table, low_rank, lora_B, cap)
         log_probs = adapted_log_probs if self.fused else adapted_log_probs_reference
-        return log_probs(hidden, table, low_rank, self.lora_B.to(dtype), targets, cap)
+        return log_probs(hidden, table, low_rank, lora_B, targets, cap)
+
+    def adapter_factors(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """[S, r] and [vocabulary, r], whose product the adapter adds to the logits."""
+        assert self.lora_A is not None and self.lora_B is not None
+        dropped = F.dropout(hidden, self.dropout, self.training)
+        return F.linear(dropped, self.lora_A.to(hidden.dtype)) * self.scale, self.lora_B.to(hidden.dtype)
 
     def kernels_wanted(self) -> KernelSizes:
         """The kernel gives the table no gradient."""
@@ -71,11 +85,18 @@ class Head(Embedding, UsesKernels):
 class Score(nn.Module):
     """A task's head: classes, a number, or a value. It starts at 0, and computes in fp32."""
 
-    def __init__(self, outputs: int, width: int) -> None:
+    def __init__(self, outputs: int, width: int, units: LabelUnits | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(outputs, width))
+        self.units = units or LabelUnits()  # a regression fills them in once it knows whether it resumes
 
     def forward(self, hidden: Tensor, log_probs: Tensor | None) -> Tensor:
         """[S, outputs], after a column of the log-probabilities if there are any."""
         scores = F.linear(hidden.float(), self.weight)
+        if not self.units.are_raw:  # in fp64, where a large mean does not round small differences away
+            scores = scores.double() * self.units.deviation + self.units.mean
         return scores if log_probs is None else torch.cat([log_probs[:, None], scores], dim=1)
+
+    def merged(self) -> Tensor:
+        """The weight as it is exported: in the labels' units."""
+        return self.weight.float() * self.units.deviation

@@ -12,9 +12,11 @@ from loratrain.backends.ranks import from_rank, same_on_all_ranks
 from loratrain.checkpoint import finding, saving
 from loratrain.checkpoint.folder import RunFolder
 from loratrain.checkpoint.format import FORMAT_VERSION, Checkpoint, Progress, State, path_of
-from loratrain.checkpoint.identity import Identity, fingerprints_of, labels_in
+from loratrain.checkpoint.identity import Identity, fingerprints_of, labels_in, quantisation_of
 from loratrain.plugins import Hooks, Plugin, Run, _ended
 from loratrain.plugins.export import reason_to_export
+from loratrain.prepare import storage
+from loratrain.prepare.origin import Origin
 from loratrain.prepare.storage import as_json, cache_root, sha256
 from loratrain.pretrained import Network, fingerprint
 from loratrain.pretrained.weights import Checksum
@@ -39,6 +41,11 @@ def record_identity(run: Run, hook: Hooks, network: Network) -> None:
         run.result["fingerprints"]["optimizer"] = " ".join(builders)
     if not same_on_all_ranks(run.result["fingerprints"]["model"]):
         raise InputError("The nodes have different weights under --model.name. Give each the same files.")
+    for role, origin in run.task.other_models(run).items():
+        other = _model_fingerprint(origin)
+        if not same_on_all_ranks(other):
+            raise InputError(f"The nodes have different weights for the {role}. Give each the same files.")
+        run.result["fingerprints"]["task"] += f", {role} {other}"
 
     adapter = run.origin.adapter
     checksum = sha256(adapter.require("adapter_model.safetensors"))[:32] if adapter else None
@@ -55,6 +62,14 @@ def fingerprints(run: Run, network: Network) -> dict[str, str]:
         adapter=network.adapter.fingerprint() if network.adapter else "",
         part=run.part,
     )
+
+
+def _model_fingerprint(origin: Origin) -> str:
+    """Of a model that is only read: its base, any adapter, and how it is quantised."""
+    parts = [fingerprint(origin.base, has_weights=True), quantisation_of(origin.config)]
+    if origin.adapter:
+        parts += [sha256(origin.adapter.require(name)) for name in ("adapter_model.safetensors", "adapter_config.json")]
+    return storage.key(*parts)
 
 
 def _record_base_checksum(run: Run, seconds: float | None = None) -> str | None:

@@ -4,7 +4,9 @@ import re
 
 from loratrain.prepare.mixture import without_source
 
-LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|rmse|mae|mse|(grad|weight)_norm|(^|_)(kl|ppl|nll|wer|cer)$")
+LOWER_IS_BETTER = re.compile(
+    r"loss|perplexity|cross_entropy|error|rmse|mae|mse|(grad|weight)_norm|(^|_)(kl|ppl|nll|wer|cer)$"
+)
 CUT_OFF = "answers_cut_off"  # the share of sampled answers that did not end
 JSON_FIELD = "json_field_"  # before a field's name: its accuracy, even if the field is called error
 

@@ -7,7 +7,7 @@ A row goes through these in turn:
     windows     hands the rows to the task, a thousand at a time and on all cores
     layouts     says what a row holds: a conversation, a pair, a labelled text, or plain text
     chat        renders a conversation, and finds the replies in its text
-    examples    tokenises the text, and marks the tokens that are trained
+    examples    tokenises the text, and marks the tokens that are trained; `prompts` leaves the answer out
     cache       keeps the examples as `shards`; `stream` takes its place under --data.stream
     splits      holds out the validation and test rows
     mixture     says which of the `rows` is drawn when, under --data.weights; `mixed_stream` does so for a stream

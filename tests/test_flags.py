@@ -62,6 +62,9 @@ task=regression: regression.scaling=rms regression.scaling=none
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.chosen=other
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.rejected=other
 task=classification: classification.label_smoothing=0.3 data.columns.label=size
+task=distill: distill.teacher={qwen3} distill.quant=nf4 distill.loss=reverse_kl distill.temperature=2
+task=distill distill.loss=jsd: distill.beta=0.1 distill.answers=student
+task=distill distill.answers=student distill.max_tokens=9: distill.max_tokens=3
 task=grpo: grpo.samples=2 grpo.max_tokens=3 grpo.temperature=2 grpo.passes=1 grpo.clip=1e-6 grpo.kl=1 grpo.scale=false
 task=grpo: grpo.loss=grpo grpo.loss=dr_grpo grpo.loss=gspo grpo.mask_truncated=true grpo.kl_correction=true
 task=grpo: grpo.clip_high=1e-6 grpo.minibatches=2
@@ -73,6 +76,7 @@ COMPUTED = """
 : speed.fused=false speed.share_prefix=false backend=fsdp
 task=grpo: grpo.at_a_time=1
 task=ppo: ppo.at_a_time=1
+task=distill distill.answers=student distill.max_tokens=9: distill.at_a_time=1
 """
 CASES = [
     (line.partition(": ")[0], setting, table is COMPUTED)

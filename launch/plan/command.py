@@ -18,7 +18,7 @@ SMALL_STEP_SECONDS = 0.1  # about what launching one pass's kernels takes
 PARTS = {
     "base": "The base's weights",
     "trained": "Adapters, gradients, optimizer",
-    "reserved": "Sampling cache, trained head",
+    "reserved": "Teacher, caches, trained head",
     "kept": "Activations kept for backward",
     "working": "Working memory",
     "runtime": "Libraries",

@@ -30,8 +30,8 @@ from loratrain.plugins import Run, Task
 from loratrain.plugins.tasks import _rollouts
 from loratrain.plugins.tasks._rollouts import PerToken as PerToken
 from loratrain.plugins.tasks._tools.toolbox import Toolbox
-from loratrain.prepare.examples import Dropped, Encoder, Example, Row
-from loratrain.prepare.layouts import Columns, asked
+from loratrain.prepare.examples import Encoder, Example, Row
+from loratrain.prepare.prompts import prompt_example
 
 if TYPE_CHECKING:
     import torch
@@ -136,17 +136,7 @@ class OnPolicy(Task):
         return self.toolbox.inputs_key(encoder) if self.tools else ""
 
     def example(self, row: Row, encoder: Encoder) -> Example:
-        columns = Columns(row, encoder.data)
-        chat = asked(columns)
-        if not chat.messages[-1]["content"].strip():
-            raise Dropped("the prompt is empty")
-        for_calls = self.toolbox.offer(chat, encoder)
-        tokens = encoder.ask(chat)
-        if len(tokens) + self.max_tokens > encoder.max_length:
-            raise Dropped(f"the prompt and an answer of {self.max_tokens} pass --data.max-length {encoder.max_length}")
-        encoder.notes[f"prompts read from {' + '.join(columns.used)}; the model's own answers are trained"] += 1
-        prompt = encoder.example(tokens, np.zeros(len(tokens), bool))
-        return dataclasses.replace(prompt, row={"messages": chat.messages, "columns": row} | for_calls)
+        return prompt_example(row, encoder, self.max_tokens, self.toolbox.offer)
 
     def on_setup(self, run: Run) -> None:
         from loratrain.plugins.tasks._rewards import load_reward
