@@ -85,6 +85,8 @@ def prepare(config: Config, origin: Origin | None = None) -> Dataset:
         splits[split] = combined({name: _all_rows(prepared) for name, prepared in parts.items()})
         title = f"{TITLES[split].capitalize()} data"
         report += [_describe_source(title, name, files[split][name], parts[name]) for name in parts]
+        if mixture and len(parts) == 1:
+            report.append(f"notice: --data.{split}-path is one path, so it has no metrics for each source.")
     shared = _keep_apart(splits, report) if given or mixture else {}
     if count := tally.notes.get(f"dropped: {SHARED}"):
         shared["before_joining"] = count

@@ -158,6 +158,7 @@ def test_each_validation_path_is_a_source(mixed):
     dataset = dataset_of(*mixed, "--data.val-path", *paths)
     assert {name: len(span) for name, span in dataset.val.spans().items()} == {"easy": 3, "hard": 2}
     assert {name: len(span) for name, span in dataset.train.spans().items()} == {"cats": 57, "dogs": 8}
+    assert "no metrics for each source" in str(dataset_of(*mixed, "--data.val-path", "easy.jsonl").report)
 
 
 @pytest.mark.parametrize(
