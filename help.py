@@ -44,7 +44,7 @@ COLUMNS = {"data.columns.input": "", "data.columns.target": "", "data.format": "
 CHAT = {"data.system": "", "data.chat_template": "", "data.chat_options": "KEY=VALUE variables for the chat template."}
 ROWS = {
     "data.path": "",
-    "data.weights": "",
+    "data.weights": "Each path's share of the rows that are drawn, as in 0.7 0.3.",
     "model.name": "The model whose tokenizer is used: a Hub id or a folder.",
     "task": "",
     **COLUMNS,
@@ -52,8 +52,8 @@ ROWS = {
     "data.max_length": "",
     "model.rope_factor": "Multiplies the model's length.",
     "data.max_samples": "",
-    "data.skip_bad_rows": "",
-    "data.ignore_media": "",
+    "data.skip_bad_rows": "Count a row that can't be used and go on.",
+    "data.ignore_media": "Use the text of a row with images, audio or video.",
 }
 TRAINING = dict.fromkeys(["data.path", "model.name", "task", "epochs", "max_steps", "batch_size", "optim.lr"], "")
 FILES = "Files, folders, globs, URLs or Hub data sets."
