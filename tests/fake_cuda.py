@@ -111,14 +111,24 @@ def planted_item(model):
     model.blocks[0].register_forward_hook(planted_hook)
 
 
-def move_to_card(trainer, attention, kernels):
-    run, model, moved = trainer.run, trainer.network.model, {}
+def move_weights(model):
+    moved = {}
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             moved.setdefault(weight, torch.nn.Parameter(on_card(weight), weight.requires_grad))
             setattr(module, name, moved[weight])
         for name, values in module.named_buffers(recurse=False):
             setattr(module, name, on_card(values))
+
+
+def move_to_card(trainer, attention, kernels):
+    run, model = trainer.run, trainer.network.model
+    move_weights(model)
+    if run.task.other_models(run):
+        teacher = run.task.teacher_of(run)
+        move_weights(teacher.run.model)
+        teacher.run.model.configure(dtype=run.dtype, fast=True, attention=attention, checkpoint_layers=0)
+        teacher.load = lambda: None
     model.configure(dtype=run.dtype, fast=True, attention=attention, checkpoint_layers=run.checkpoint_layers)
     offloaded = run.checkpoint_layers if run.config.offload_activations else 0
     model.configure_long_rows(tile_tokens=run.tile_tokens, offloaded_layers=offloaded)

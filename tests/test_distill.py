@@ -16,6 +16,7 @@ from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
 from loratrain import InputError, data, pretrained
 from loratrain.fused.divergence import COPIES_OF_LOGITS, LazyLogits, compare, divergence, divergence_reference
+from loratrain.launch.lighthouse import Lighthouse
 from loratrain.plugins.tasks.distill import Distill
 
 import helpers
@@ -152,7 +153,8 @@ def test_a_step_equals_trl_on_transformers_models(flags, models, student, target
     adapter = save_adapter(models(student), "adapter", target_modules=targets)
     flags += ["--model.name", models(student), "--model.adapter", adapter, "--distill.teacher", teacher, *more]
     flags += ["--distill.loss", loss, "--distill.beta", 0.3, "--distill.temperature", 1.5]
-    run, rows = trained_on(*flags)
+    with mock.patch("loratrain.plugins.tasks._teacher.TILE_TOKENS", 50):
+        run, rows = trained_on(*flags)
 
     model = peft.PeftModel.from_pretrained(their_model(models(student)), adapter, is_trainable=True)
     with torch.no_grad():
@@ -186,6 +188,7 @@ def test_a_model_distilled_from_itself_starts_at_0(flags, talker, more):
     assert curve(run, "val_agreement")[0] == 1
 
 
+@pytest.mark.slow
 def test_trained_token_rows_get_the_references_gradients(flags):
     flags += ["--lora.chat-tokens", "--max-steps", 2, "--optim.lr", 0.01]
     fused, plain = (
@@ -202,6 +205,7 @@ def test_a_student_may_sample_rows_that_the_teachers_table_lacks(flags):
     assert result(run)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_validation_has_sfts_cross_entropy_whoever_answers(flags, talker, chats):
     held_out = helpers.uneven_chats(45)[40:]
     flags += ["--data.val-path", write_rows("val.jsonl", held_out), "--distill.temperature", 2]
@@ -218,6 +222,7 @@ def test_validation_has_sfts_cross_entropy_whoever_answers(flags, talker, chats)
     assert (before, curve(run, "val_cross_entropy")) == (after, [])
 
 
+@pytest.mark.slow
 def test_eval_gives_the_runs_validation_and_a_run_can_teach(flags, capsys):
     run = train_here(*flags, "--optim.lr", 0.02, "--quant.type", "nf4", "--output-dir", "first")
     scores = json.loads(command(capsys, "eval", run, "--only", "val"))
@@ -229,6 +234,7 @@ def test_eval_gives_the_runs_validation_and_a_run_can_teach(flags, capsys):
         train_here(*flags, "--distill.teacher", run, "--output-dir", run, "--fresh")
 
 
+@pytest.mark.slow
 def test_a_stream_of_prompts_resumes_onto_the_same_answers(flags):
     flags += [*OWN_ANSWERS, "--data.stream", "--max-steps", 3, "--optim.lr", 0.01, "--save-every", 2]
     unbroken = train_here(*flags, "--output-dir", "unbroken")
@@ -248,6 +254,18 @@ def test_a_resume_needs_the_same_teacher_wherever_it_lies(flags, models):
     with pytest.raises(InputError, match="another run, whose task differs: the content of a file"):
         train_here(*flags, "--max-steps", 2)
     assert result(train_here(*flags, "--distill.teacher", models("llama3"), "--max-steps", 2))["step"] == 2
+
+
+@pytest.mark.slow
+def test_it_trains_in_bf16_on_a_mixture_with_diloco_and_scores(flags, chats):
+    other = write_rows("other.jsonl", [helpers.chat(row["prompt"], row["wanted"]) for row in prompts(10)])
+    flags += [*OWN_ANSWERS, "--data.path", chats, other, "--data.weights", 1, 1, "--precision", "bf16"]
+    assert "the model's own answers are trained" in "".join(map(str, helpers.prepared(*flags).report))
+    flags += ["--plugins", "diloco", "score", "--score.max-tokens", 2, "--diloco.min-replicas", 1]
+    with Lighthouse("127.0.0.1:0").serving() as address:
+        run = train_here(*flags, "--diloco.lighthouse", address)
+    assert result(run)["status"] == "finished"
+    assert sum("cross_entropy" in name for name in result(run)["last"]) == 3  # of each source, and of both
 
 
 def edited(folder, file, change):
@@ -293,6 +311,7 @@ def test_settings_without_effect_get_a_notice(flags, capsys):
     assert "--distill.at-a-time has no effect" in said
 
 
+@pytest.mark.slow
 def test_the_plan_reserves_a_teacher_of_which_it_has_only_the_config(capsys):
     Path("8b").mkdir()
     shutil.copy(helpers.shape_file("llama-3.1-8b"), "8b/config.json")

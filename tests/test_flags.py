@@ -15,7 +15,7 @@ import torch
 
 from loratrain import InputError
 from loratrain.config import Config
-from loratrain.config_keys import flatten
+from loratrain.config_keys import flatten, name_of
 from loratrain.plugins import Plugin, Task
 from loratrain.plugins._finding import built_in, load
 from loratrain.plugins.trackers._tracker import Tracker
@@ -156,7 +156,7 @@ def test_every_flag_is_tried_here_or_by_a_test_of_its_own():
     for kind in (Plugin, Task):
         for name in built_in(kind):
             for spec in dataclasses.fields(load(name, kind)):
-                inherited[id(spec)].append(key := f"{name}.{spec.name}")
+                inherited[id(spec)].append(key := f"{name}.{name_of(spec)}")
                 spellings[key] = inherited[id(spec)]
     for spec in dataclasses.fields(Tracker):
         inherited[id(spec)].append(f"diary.{spec.name}")  # the tracker in test_trackers.py
