@@ -51,6 +51,8 @@ def deepspeed_settings(flags: Deepspeed, clip: float) -> tuple[dict[str, Any], l
         raise InputError(f"{flags.config}: zero_optimization.stage must be 1, 2 or 3. For none, use --backend ddp.")
     if flags.stage not in (zero["stage"], Deepspeed.stage):
         notices.append(f"--deepspeed.stage has no effect: {flags.config} sets stage {zero['stage']}.")
+    if zero.pop("round_robin_gradients", False):  # it reorders the master copies, but not DeepSpeed's map of them
+        notices.append(f"in {flags.config}, round_robin_gradients has no effect: it would scramble the checkpoints.")
     zero.setdefault("reduce_bucket_size", 2**24)  # its default takes 2 GB
     zero.setdefault("stage3_max_reuse_distance", 0)  # its default keeps a billion weights gathered
     return settings | ours, notices
@@ -283,7 +285,7 @@ class DeepSpeed(Backend):
 
     def muon_layout(self) -> muon.Layout:
         shapes = {self.trainable[name]: self.shapes[name] for name in self.muon_names}
-        weights_by_master = self.zero.fp16_groups if self.stage == 3 else self.zero.round_robin_bit16_groups
+        weights_by_master = self.zero.fp16_groups if self.stage == 3 else self.zero.bit16_groups
         parts = {}
         for number, (master, weights) in enumerate(zip(self._masters(), weights_by_master, strict=True)):
             if weights[0] not in shapes:  # a group of AdamW's
