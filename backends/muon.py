@@ -22,7 +22,7 @@ COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 SMALLEST_NORM = 1e-7  # a gradient of 0, as is A's first, gives an update of 0
 
-ADAMW_RMS = 0.2  # of a typical update of AdamW's, which Muon's is scaled to (arXiv 2502.16982)
+ADAMW_RMS = 0.2  # of AdamW's updates in a long run, which Muon's are scaled to (arXiv 2502.16982)
 VALUES_AT_A_TIME = 2**24
 
 

@@ -242,3 +242,35 @@ def test_a_file_whose_settings_and_weights_disagree_is_refused(llama):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": use_dora}))
         with pytest.raises(InputError, match=f"{MAGNITUDE} {message}"):
             our_model(llama, file.parent)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [
+        ("--micro-tokens 50 --tile-tokens 16 --checkpoint-layers all", 1e-4),
+        ("--speed.no-fused", 1e-4),
+        ("--plugins transformers", 1e-4),
+        ("--compile.mode on --compile.backend aot_eager", 1e-4),
+        ("--precision bf16", 5e-2),
+        ("--precision fp16", 5e-2),
+    ],
+)
+def test_with_muon_other_ways_to_compute_give_the_same_curve(tiny, flags, tolerance):
+    common = [*tiny, *SHORT, "--lora.dora", "--optim.type", "muon", "--optim.lr", 2e-3, "--precision", "fp32"]
+    expected = train_here(*common, "--output-dir", "plain")
+    run = train_here(*common, *flags.split())
+    for name in ("loss", "val_loss"):
+        assert curve(run, name) == pytest.approx(curve(expected, name), rel=tolerance)
+
+
+@pytest.mark.slow
+def test_sampling_and_the_reference_follow_the_trained_weights(talker, tmp_path, monkeypatch):
+    flags = [*task_flags("grpo", tmp_path), "--model.name", talker, "--lora.dora", "--grpo.kl", 1, "--max-steps", 4]
+    flags += ["--optim.lr", 3e-2, "--without", "report"]
+    run = train_here(*flags, "--output-dir", "kept")
+    monkeypatch.setattr(dora.RescaledLinear, "_key_of_norms", lambda layer: None)
+    never_kept = train_here(*flags, "--output-dir", "never")
+    helpers.assert_same_run(run, never_kept)
+    assert curve(run, "kl")[0] == pytest.approx(0, abs=1e-6)
+    assert curve(run, "kl")[-1] > 1e-3
