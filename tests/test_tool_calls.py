@@ -192,6 +192,7 @@ def test_what_follows_a_call_is_what_trl_appends(model, name):
     ("name", "why"),
     [
         ("smollm2", "does not list the tools"),
+        ("deepseekv4_1_flash", "not known here"),
         ("lfm2", "does not print calls"),
         ("muse_spark", "in a way that is not known here: .*atem:invoke"),
         ("laguna_v3", "No token at which this model stops"),

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import transformers
 from test_grpo_losses import trained_by_trl
+from test_plan import planned
 
 from loratrain import InputError, fit
 from loratrain.plugins.tasks import _sampling
@@ -57,6 +58,19 @@ def noted(prompts, completions, completion_ids, **others):
     with open("seen.jsonl", "a") as file:
         print(json.dumps([prompts, completions, completion_ids]), file=file)
     return [0] * len(completions)
+"""
+STOPPER = """
+import dataclasses, os, threading, time
+from loratrain.plugins import Plugin
+
+@dataclasses.dataclass
+class Stopper(Plugin):
+    def on_start(self, run):
+        def stop_once_busy(mark=os.path.abspath("busy")):
+            while not os.path.exists(mark):
+                time.sleep(0.05)
+            run.request_stop("preempted")
+        threading.Thread(target=stop_once_busy, daemon=True).start()
 """
 MAX_TOKENS = 90
 
@@ -275,6 +289,24 @@ def test_a_function_from_python_is_a_tool_and_the_data_may_stream(caller, flags)
     assert from_file != from_object
     assert curve(from_object, "grad_norm") == curve(from_file, "grad_norm")
     assert sum(curve(from_object, "tools/calls")) > sum(curve(from_object, "tools/failures"))
+
+
+@pytest.mark.slow
+def test_the_other_commands_and_ways_to_train(flags, capsys):
+    flags += ["--max-steps", 1, "--split.val", 0]
+    assert "half:Halves." in command(capsys, "preview", *flags)
+    assert planned(*flags, "--device", "cpu")["fits"]
+    calls = curve(train_here(*flags), "tools/calls")
+    for more in (["--lora.r", 0], ["--plugins", "transformers"]):
+        assert curve(train_here(*flags, *more, "--fresh"), "tools/calls") == calls
+
+
+@pytest.mark.slow
+def test_a_run_stops_while_a_tool_is_busy(flags, script):
+    Path("tools.py").write_text(TOOLS.replace("assert n % 10 != 5", "while open('busy', 'w'): pass #"))
+    Path("stopper.py").write_text(STOPPER)
+    flags += [*script(call("half", 2)), "--plugins", "stopper.py", "--grpo.tool-seconds", 1e6]
+    assert result(train_here(*flags))["status"] == "preempted"
 
 
 @pytest.mark.slow

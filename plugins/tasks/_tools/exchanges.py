@@ -56,6 +56,7 @@ class ToolUse:
         """To this rank's prompts. All ranks go through each round together, until none has an answer that goes on."""
         self.encoder = run.dataset.encoder
         self.template = ToolTemplate(self.encoder, self.flag)
+        self.control_tokens = any_of(self.encoder.tokenizer.control)
         max_tokens = draws.shape[1]
         exchanges = [Exchange(counts=dict.fromkeys((CALLS, FAILURES, MALFORMED), 0)) for _ in prompts]
         unfinished = list(range(len(prompts)))
@@ -72,7 +73,7 @@ class ToolUse:
             jobs: dict[int, list[Job]] = {}
             for number, reply in zip(unfinished, sampled, strict=True):
                 calls = self.add_turn(exchanges[number], reply)
-                if calls and turn < self.turns and len(exchanges[number].tokens) < max_tokens:
+                if calls and turn < self.turns and len(exchanges[number].tokens) < max_tokens:  # else it is cut off
                     jobs[number] = [self.job_for(call, prompts[number]) for call in calls]
             yield from self.carry_out(run, [job for of_one in jobs.values() for job in of_one])
 
@@ -88,13 +89,14 @@ class ToolUse:
     def add_turn(self, exchange: Exchange, reply: _sampling.Sampled) -> list[Call]:
         """Returns its calls. A turn that was cut off has none."""
         exchange.add_sampled(reply.tokens, reply.entropy, self.encoder)
-        said, calls = exchange.text, list[Call]()
+        said = exchange.text
+        calls: list[Call] = []
         try:
             if exchange.ended:
                 said, calls = self.template.format.parse(exchange.text, self.toolbox.takes_text)
         except Malformed:
             exchange.counts[MALFORMED] += 1
-        content = any_of(self.encoder.tokenizer.control).sub("", said)
+        content = self.control_tokens.sub("", said)
         if not calls:
             exchange.turns.append({"role": "assistant", "content": content})
             return []
