@@ -165,17 +165,16 @@ def test_a_step_equals_trl_on_transformers_models(flags, models, student, target
     assert curve(run, "loss") + curve(run, "grad_norm") == pytest.approx([expected.item(), norm.item()], rel=1e-4)
 
     held_out = list(helpers.prepared(*flags, "--distill.answers", "data", "--data.shuffle").val)
-    if not more:  # the split is another where the rows are prompts
-        with torch.no_grad():
-            logits, taught = their_logits(model, held_out), their_logits(theirs, held_out)
-        expected = {
-            "val_loss": GKDTrainer.generalized_jsd_loss(logits, taught[:, :400], None, BETAS[loss], 1.5),
-            "val_kl": GKDTrainer.generalized_jsd_loss(logits, taught[:, :400], None, 0.0),
-            "val_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean(),
-            "val_cross_entropy": torch.nn.functional.cross_entropy(logits, data.pack(held_out).targets),
-        }
-        for name, value in expected.items():
-            assert curve(run, name)[0] == pytest.approx(value.item(), rel=1e-4), name
+    with torch.no_grad():
+        logits, taught = their_logits(model, held_out), their_logits(theirs, held_out)
+    expected = {
+        "val_loss": GKDTrainer.generalized_jsd_loss(logits, taught[:, :400], None, BETAS[loss], 1.5),
+        "val_kl": GKDTrainer.generalized_jsd_loss(logits, taught[:, :400], None, 0.0),
+        "val_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean(),
+        "val_cross_entropy": torch.nn.functional.cross_entropy(logits, data.pack(held_out).targets),
+    }
+    for name, value in expected.items():
+        assert curve(run, name)[0] == pytest.approx(value.item(), rel=1e-4), name
 
 
 @pytest.mark.parametrize(
