@@ -1,5 +1,6 @@
 """DoRA, LoRA+ and Muon give one curve under every backend, and each backend resumes another's checkpoint."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from loratrain.config import Deepspeed
 from loratrain.launch.lighthouse import Lighthouse
 
 from helpers import MISHAP, adapter_weights, curve, many_runs, result, saved_steps, train_here, uneven_chats, write_rows
+from objectives import task_flags
 
 ZERO = ["--backend", "deepspeed", "--deepspeed.stage"]
 BACKENDS = {
@@ -118,3 +120,21 @@ def test_diloco_replicas_start_alike_and_end_alike(tmp_path, llama, chats):
     torch.testing.assert_close(adapter_weights(first), adapter_weights(second), atol=0, rtol=0)
     assert curve(first, "val_loss")[-1] < curve(first, "val_loss")[0]
     assert result(second)["diloco"]["heals"] == 0
+
+
+@pytest.mark.soak
+def test_doras_kept_norms_follow_the_swap_with_the_reference(tmp_path, talker):
+    """With no plugin of the tests', since then a step's passes share the norms too."""
+    (tmp_path / "zero3.json").write_text(json.dumps({"zero_optimization": ZERO_FILES["zero3"]}))
+    common = ["--model.name", talker, "--lora.dora", "--max-steps", 4, "--micro-tokens", 40, "--without", "report"]
+    tasks = {"dpo": task_flags("dpo", tmp_path), "grpo": [*task_flags("grpo", tmp_path), "--grpo.kl", 1]}
+    backends = ["ddp", "fsdp", "zero2", "zero3"]
+    plan = [
+        [*flags, *common, *BACKENDS[backend], "--output-dir", f"{task}-{backend}"]
+        for task, flags in tasks.items()
+        for backend in backends
+    ]
+    many_runs(2, tmp_path, plan)
+    for task, backend in itertools.product(tasks, backends[1:]):
+        expected = curve(tmp_path / f"{task}-ddp", "grad_norm")
+        assert curve(tmp_path / f"{task}-{backend}", "grad_norm") == pytest.approx(expected, rel=1e-4), (task, backend)
