@@ -238,8 +238,8 @@ def test_a_row_chooses_among_the_tools_and_the_cache_follows_their_schemas(flags
         return [text.partition(" <|")[0] for text in texts(prepared(*flags))]
 
     assert openings() == ["half:Halves. other:Halves.", "other:Halves.", "other:Mine."]
-    Path("tools.py").write_text(Path("tools.py").read_text().replace("Halves", "Splits"))
-    assert openings()[0] == "half:Splits. other:Splits."
+    Path("tools.py").write_text(Path("tools.py").read_text().replace("Halves", "Divides"))
+    assert openings()[0] == "half:Divides. other:Divides."
     with pytest.raises(InputError, match=r"line 2: the row lists the tool other, which --grpo\.tools lacks"):
         prepared(*flags, "--grpo.tools", "tools.py:half")
     without = prepared(*flags, "--grpo.tools", "--data.path", write_rows("own.jsonl", rows[2:]))
@@ -268,7 +268,7 @@ def test_a_run_resumes_and_is_evaluated(caller, tmp_path, capsys, task, step):
     unbroken = train_here(*flags, "--output-dir", "unbroken")
     flags += ["--output-dir", "run", "--plugins", MISHAP]
     assert result(train_here(*flags, "--mishap.step", step))["status"] == "preempted"
-    Path("tools.py").write_text(TOOLS.replace("Halves", "Splits"))
+    Path("tools.py").write_text(TOOLS.replace("Halves", "Divides"))
     with pytest.raises(InputError, match=f"a schema of --{task}.tools has changed"):
         train_here(*flags)
     Path("tools.py").write_text(TOOLS + "# The body is no part of a run's identity.")
@@ -319,7 +319,7 @@ def test_two_ranks_equal_one_process(caller, tmp_path):
     backends = {"ddp": [], "fsdp": [], "deepspeed": ["--deepspeed.config", "zero3.json"]}
     plans = [[*flags, "--backend", name, *more, "--output-dir", name] for name, more in backends.items()]
     many_runs(2, tmp_path, [[*plan, "--micro-tokens", 100] for plan in plans])
-    alone = train_here(*flags, "--output-dir", "alone")
+    alone = train_here(*flags, "--output-dir", "alone", "--grpo.tool-workers", 3)
     assert sum(curve(alone, "tools/calls")) > 0
     for backend, name in itertools.product(backends, ("loss", "grad_norm", "reward", "tools/calls", "val_reward")):
         np.testing.assert_allclose(curve(backend, name), curve(alone, name), rtol=1e-4, atol=1e-5, err_msg=name)
