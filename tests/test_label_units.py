@@ -93,6 +93,7 @@ def test_with_no_line_of_ours_transformers_lacks_only_the_mean_and_under_rms_not
     assert bare(run / "model")[0] == pytest.approx(ours["prediction"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["adapter", "model", "checkpoints/step-000005"])
 def test_training_goes_on_from_a_head_in_its_own_units(priced, capsys, start):
     flags, first, rows, _ = priced
@@ -121,6 +122,7 @@ def test_constant_labels_are_predicted_exactly(llama, capsys):
     assert units_for({"0": 3, "0.0": 1}, "standard") == units_for({"0": 3}, "rms") == LabelUnits(0, 1)
 
 
+@pytest.mark.slow
 def test_a_stream_takes_its_units_from_its_first_rows_and_warns_if_it_leaves_them(llama, capsys):
     rows = [{"text": f"a {n}", "size": n % 2 if n < 1000 else 5000} for n in range(1010)]
     flags = [*flags_for(llama, rows), "--data.stream", "--data.no-shuffle", "--split.val", 0, "--batch-size", 505]

@@ -303,4 +303,5 @@ def test_a_stream_the_transformers_plugin_and_the_plan(llama, capsys, method):
     assert curve(train_here(*flags, "--data.stream"), "grad_norm") == expected
     assert curve(train_here(*flags, "--plugins", "transformers", "--output-dir", "theirs"), "grad_norm") == expected
     assert command(capsys, "plan", *flags, "--card", "h100")
-    assert command(capsys, "plan", *flags, "--card", "h100", "--lora.r", 0, "--data.path")
+    without_data = ["--task", "kto"] if method == "kto" else ["--task", "dpo", "--dpo.loss", method]
+    assert command(capsys, "plan", *without_data, "--model.name", llama, "--card", "h100", "--lora.r", 0)
