@@ -42,6 +42,8 @@ def prepare_data(run: Run, hook: Hooks) -> None:
     run.dataset = prepare(config, run.origin)
     if not same_on_all_ranks(run.dataset.fingerprint()):
         raise InputError("The nodes prepared different tokens. Give each the same data, flags and loratrain.")
+    if run.dataset.stream:
+        run.dataset.stream.check_length(run.world_size)
     run.log("\n".join(run.dataset.report))
     if not run.dataset.val:
         for name in hook.implementers("build_metrics"):

@@ -19,6 +19,10 @@ class MixedStream:
         self.mixture = mixture
         self.files = [file for stream in streams.values() for file in stream.files]
 
+    def check_length(self, world_size: int) -> None:
+        for stream in self.streams.values():
+            stream.check_length(world_size)
+
     def batches(
         self, size: int, rank: int, world_size: int, gather: Callable[[Offer], list[Offer]], position: Position | None
     ) -> Generator[tuple[list[Example], Position]]:

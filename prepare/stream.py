@@ -54,6 +54,7 @@ class Stream:
         self.seed = seed
         self.held_out = np.empty(0, np.uint64)  # digests of the validation and test rows
         self.divisible_bytes = 0  # the first file's size, if it can be entered in the middle
+        self.first_window = Shards([])
 
     def head(self, converter: Converter) -> Prepared:
         """The first window, from which the run is planned and its validation share is taken."""
@@ -65,10 +66,29 @@ class Stream:
                 tally += counted
                 if len(batch):
                     self.divisible_bytes = reader.size if reader.divisible else 0
-                    shards = Shards([batch])
+                    shards = self.first_window = Shards([batch])
                     remarks = [f"{file.name} {remark}." for remark in reader.remarks]
                     return Prepared(shards, shards.content(), tally, remarks)
         raise nothing_left(self.files[0], tally)
+
+    def check_length(self, world_size: int) -> None:
+        """Refuses text of which no part fills a block. It reads on only where the first window leaves that open."""
+        task = self.converter.task
+        if not task.joins_rows or task.keeps_rest:
+            return
+        full, _ = self._examples(self.first_window, carried=[])
+        if len(full) >= world_size:  # a short file is cut into at most so many parts
+            return
+        all_windows = self._own_windows(self._start(0, world_size, {}), rank=0, world_size=1)
+        if not any(offer.examples for window in all_windows for offer in window):
+            raise self._too_short()
+
+    def _too_short(self) -> InputError:
+        task = self.converter.task
+        or_keep = ", or add --pretrain.keep-rest" if task.joins_rows and not task.keeps_rest else ""
+        return InputError(
+            f"{self.files[0]} is too short to stream: it fills no step. Leave out --data.stream{or_keep}."
+        )
 
     def batches(
         self, size: int, rank: int, world_size: int, gather: Callable[[Offer], list[Offer]], position: Position | None
@@ -98,11 +118,7 @@ class Stream:
                     position = position | {"cursors": cursors, "tally": tally, "steps": position["steps"] + 1}
                     yield step.examples, position
             if not position["steps"]:
-                task = self.converter.task
-                or_keep = ", or add --pretrain.keep-rest" if task.joins_rows and not task.keeps_rest else ""
-                raise InputError(
-                    f"{self.files[0]} is too short to stream: it fills no step. Leave out --data.stream{or_keep}."
-                )
+                raise self._too_short()
             position = self._start(position["epoch"] + 1, world_size, tally)
 
     def _start(self, epoch: int, world_size: int, tally: dict[str, Any]) -> Position:

@@ -12,7 +12,7 @@ import yaml
 from test_stream import take
 
 import loratrain
-from loratrain import InputError, data
+from loratrain import InputError, data, train
 from loratrain.arguments import parse
 from loratrain.launch.pipeline import manifest as manifests
 from loratrain.launch.pipeline.bundle import Bundle
@@ -122,8 +122,8 @@ def test_a_folder_or_a_glob_is_one_source_and_a_shared_file_is_in_one_split(llam
         "--model.name", llama, "--data.path", *paths, "--data.weights", 1, 3, "split.val=.2", "split.test=.1"
     )
     assert list(dataset.train.spans()) == ["pets", "part_12"]
-    train, val, test = (set(keys(rows)) for rows in (dataset.train, dataset.val, dataset.test))
-    assert len(train) + len(val) + len(test) == len(train | val | test) == 60
+    splits = [set(keys(rows)) for rows in (dataset.train, dataset.val, dataset.test)]
+    assert sum(map(len, splits)) == len(set.union(*splits)) == 60
     assert dataset.shared["train_val"] and "are in more than one source" in str(dataset.report)
 
 
@@ -265,6 +265,17 @@ def test_a_stream_keeps_the_shares_repeats_a_short_source_and_resumes(mixed, mon
     elsewhere = [row for rows, _ in take(make, 1, 7, unbroken[2][1], size=10) for row in rows]
     assert [row in dogs for row in elsewhere] == [row in dogs for row in drawn[30:]]
     assert set(drawn[:30] + elsewhere) == set(drawn)
+
+
+def test_a_streamed_source_that_fills_no_block_is_refused_before_the_weights_load(llama, monkeypatch):
+    long = write_rows("long.jsonl", [{"text": f"the cat {number} sleeps"} for number in range(90)])
+    short = write_rows("short.jsonl", [{"text": "the dog"}])
+    flags = ["--model.name", llama, "--task", "pretrain", "--data.max-length", 40, "--data.stream", "--max-steps", 2]
+    monkeypatch.setattr(train.Trainer, "load", lambda *_: pytest.fail("the weights load"))
+    for paths in ([short], [long, short, "--data.weights", 1, 1]):
+        with pytest.raises(InputError, match=r"short\.jsonl is too short to stream"):
+            train_here(*flags, "--data.path", *paths)
+    dataset_of(*flags, "--data.path", short, long).stream.check_length(world_size=2)  # only its first file is short
 
 
 # --- Runs ---
