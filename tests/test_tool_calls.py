@@ -334,6 +334,13 @@ def test_a_busy_loop_is_killed_with_what_it_started(sources, request):
     assert outcomes(workers, ("later", {})) == [(None, "ab")]
 
 
+def test_calls_that_are_dropped_do_not_pass_for_empty_results(sources):
+    workers = Workers(sources, count=1, seconds=300)
+    workers.submit([job := Job(Call("later", {}))])
+    workers.submit([])
+    assert workers.work(0) and job.failure == "cancelled"
+
+
 def test_a_busy_loop_ends_with_a_trainer_that_is_killed(sources):
     imports = "from loratrain.plugins.tasks._tools.workers import Call, Job, Workers"
     program = f"{imports}\nw = Workers({sources}, 1, 600)\nw.submit([Job(Call('spin', {{}}))])\nw.work(600)"

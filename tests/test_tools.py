@@ -200,6 +200,17 @@ def test_rewards_get_the_last_turn_and_the_whole_exchange(flags, script, rollout
     assert capsys.readouterr().err.count("warning: the tool half failed (AssertionError): 'no'") == 1
 
 
+def test_secrets_in_an_error_reach_neither_the_model_nor_the_console(flags, script, capsys, monkeypatch):
+    monkeypatch.setenv("TIDES_API_KEY", "opensesame")
+    error = "'https://host/tides?key=letmein ' + '.' * 160 + __import__('os').environ['TIDES_API_KEY']"  # past the cut
+    Path("tools.py").write_text(TOOLS.replace('"no"', error))
+    flags += [*script(call("half", 5), "no"), "--grpo.reward", "rewards.py:noted", "--grpo.max-tokens", 400]
+    train_here(*flags)
+    read, printed = seen()[1][1]["content"], capsys.readouterr().err
+    assert read.endswith("${TIDES_API_KEY}'}") and "tides?key=${REDACTED}" in printed
+    assert "letmein" not in read + printed and "opens" not in read + printed
+
+
 @pytest.mark.parametrize(
     ("turns", "more", "roles", "expected"),
     [
@@ -255,7 +266,7 @@ def test_refusals_and_notices(flags, capsys):
     with pytest.raises(InputError, match=r"--grpo\.tools needs a chat template that handles tool calls. There is none"):
         train_here(*flags, "--data.chat-template", "none")
     Path("tools.py").write_text(f"open('lock', 'x').close()\n{TOOLS}")
-    with pytest.raises(InputError, match="the tools do not load in a process of their own"):
+    with pytest.raises(InputError, match=r"do not load in a process of their own \(FileExistsError\): .*lock"):
         train_here(*flags)
     train_here(*flags, "--grpo.tools", "--grpo.reward", "reward.py", "--max-steps", 1)
     assert "--grpo.tool-turns has no effect without --grpo.tools" in capsys.readouterr().out

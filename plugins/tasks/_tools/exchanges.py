@@ -13,6 +13,7 @@ from loratrain import InputError, printable
 from loratrain.backends.ranks import from_all_ranks, max_over_ranks
 from loratrain.data import NOT_YET, Step
 from loratrain.plugins import Plugin, Run
+from loratrain.plugins._services import redacted
 from loratrain.plugins.tasks import _sampling
 from loratrain.plugins.tasks._answers import Exchange
 from loratrain.plugins.tasks._tools.formats import Call, Malformed
@@ -22,9 +23,9 @@ from loratrain.plugins.tasks._tools.workers import Job, Workers
 from loratrain.prepare.examples import Example
 from loratrain.prepare.layouts import Conversation
 from loratrain.prepare.turn_ends import any_of
-from loratrain.redaction import hidden
 
 CALLS, FAILURES, MALFORMED = "tools/calls", "tools/failures", "tools/malformed"
+NOT_OFFERED = "not offered"  # a kind of failure
 SECONDS_BETWEEN_VOTES = 1.0  # while tools run
 MOST_CHARACTERS_A_TOKEN = 256  # so that a vast result is known not to fit without tokenising it
 
@@ -44,8 +45,8 @@ class ToolUse:
         self.workers.work(float("inf"))
         if trial.failure:
             raise InputError(
-                f"{self.flag}: the tools do not load in a process of their own. {trial.text} "
-                "Make sure that several processes can import them at once."
+                f"{self.flag}: the tools do not load in a process of their own ({trial.failure}): "
+                f"{redacted(trial.text).rstrip('.')}. Make sure that several processes can import them at once."
             )
         for name in run.config.sections(Plugin).keys() & {"samples", "score"}:
             run.log(f"notice: the {name} plugin carries out no tool call: its answers end with the first one.")
@@ -112,7 +113,7 @@ class ToolUse:
         assert prompt.row
         job = Job(call)
         if call.name not in prompt.row["tools"]:
-            job.fail("unknown", f"Tool {call.name} not found.")
+            job.fail(NOT_OFFERED, f"Tool {call.name} not found.")
         return job
 
     def carry_out(self, run: Run, jobs: list[Job]) -> Generator[Step, None, None]:
@@ -125,16 +126,11 @@ class ToolUse:
     def add_results(self, exchange: Exchange, prompt: Example, jobs: list[Job], max_tokens: int) -> bool:
         """Returns whether the answer goes on. If the results leave no room for a reply, it ends with its calls."""
         assert prompt.row
+        exchange.counts[CALLS] += len(jobs)
+        exchange.counts[FAILURES] += sum(bool(job.failure) for job in jobs)
         results = []
         for job, call in zip(jobs, exchange.turns[-1]["tool_calls"], strict=True):
-            exchange.counts[CALLS] += 1
-            text = job.text
-            if job.failure:
-                exchange.counts[FAILURES] += 1
-                text = str({"error": hidden(text)})  # as TRL words it
-            if job.failure and job.call.name in prompt.row["tools"]:
-                warning = f"the tool {job.call.name} failed ({job.failure}): {job.text[:200]!r}. The model is told so"
-                self.warnings.setdefault(f"{job.call.name} {job.failure}", f"{warning}, and {FAILURES} counts these.")
+            text = self.error_result(job) if job.failure else job.text
             results.append(result_turn(_encodable(job.call.name), call["id"], _encodable(text)))
 
         room = max_tokens - len(exchange.tokens)
@@ -153,12 +149,20 @@ class ToolUse:
         exchange.turns += results
         return True
 
+    def error_result(self, job: Job) -> str:
+        """What the model reads of a failure, which is also noted for the user."""
+        error = redacted(job.text)  # before it is cut or quoted, after which a secret would not be found
+        if job.failure != NOT_OFFERED:  # that is the model's fault, and it makes up names without end
+            warning = f"the tool {job.call.name} failed ({job.failure}): {error[:200]!r}. The model is told so"
+            self.warnings.setdefault(f"{job.call.name} {job.failure}", f"{warning}, and {FAILURES} counts these.")
+        return str({"error": error})  # as TRL words it
+
     def print_warnings(self, run: Run) -> None:
         """Each kind once a run, whichever rank met it."""
         for of_one_rank in from_all_ranks(self.warnings):
             for kind, warning in of_one_rank.items():
                 if kind not in self.warned and run.rank == 0:
-                    print(printable(hidden(f"warning: {warning}")), file=sys.stderr)
+                    print(printable(f"warning: {warning}"), file=sys.stderr)
                 self.warned.add(kind)
         self.warnings = {}
 

@@ -1,7 +1,7 @@
 """Carries out tool calls: python worker_process.py SOCKET. workers.py starts it, and it imports nothing of loratrain.
 
 In: (sys.path, the tools' sources by name), and then (name, arguments) for each call.
-Out, for each call: None as it begins, and then (the kind of its failure or None, text). No name calls nothing.
+Out, for each call: None as it begins, then (the kind of its failure or None, text). No name only loads the tools.
 """
 
 import asyncio
@@ -67,14 +67,20 @@ def serve(trainer: Connection) -> None:
     sys.path[:], sources = trainer.recv()
     loop = asyncio.new_event_loop()  # one for all calls, since a tool's clients stay bound to it
     asyncio.set_event_loop(loop)
-    tools = {name: load(source) for name, source in sources.items()}
+    tools: dict[str, Any] = {}
+
+    def call(name: str, arguments: dict[str, Any]) -> Any:
+        if not tools:  # here, so that the trainer gets the error of one that does not load
+            tools.update({each: load(source) for each, source in sources.items()})
+        trainer.send(None)
+        return tools[name](**arguments) if name else ""
+
     while True:
         try:
             name, arguments = trainer.recv()
         except EOFError:
             return
-        trainer.send(None)
-        trainer.send(outcome(functools.partial(tools[name], **arguments), loop) if name else (None, ""))
+        trainer.send(outcome(functools.partial(call, name, arguments), loop))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,9 @@ class Workers:
         self.idle: list[Worker] = []
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """In place of any that are left from a rollout that was given up."""
+        """In place of any that are left from a rollout that was interrupted."""
+        for job in [*self.waiting, *self.busy.values()]:  # if that goes on, they must not pass for empty results
+            job.fail("cancelled", "The call was cancelled.")
         self.waiting = collections.deque(jobs)
         while self.busy:
             worker, _ = self.busy.popitem()
