@@ -1,5 +1,6 @@
 # Teaches the model to answer a question about a sentence with the one right word. It never sees an answer.
 #   loratrain train --config examples/grpo.yaml        (from the checkout)
+# docs/reinforcement.md has the flags for the other losses: --grpo.loss grpo, dr_grpo or gspo.
 task: grpo
 data:
   path: examples/questions.jsonl
