@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from loratrain.fused.launching import KernelSizes, UsesKernels
 from loratrain.fused.products import product
-from loratrain.fused.quantised import dequantise, product_on_codes, quantise, quantised_product
+from loratrain.fused.quantised import dequantise, product_on_codes, quantise, quantised_product, triton_dequantise
 
 InDecoding = Literal["dequantised", "codes"]  # once, and kept; or not at all, by a kernel that reads 4-bit codes
 MOST_TOKENS_ON_CODES = 128  # more are whole prompts, which repay dequantising
@@ -74,10 +74,9 @@ class FrozenLinear(FrozenWeight):
     def base(self, x: Tensor) -> Tensor:
         """The reference, under autograd."""
         dtype = self.compute_dtype or x.dtype
-        if self.in_decoding and not torch.is_grad_enabled():
-            return self._forward_onto(x, self.weight, None)
+        weight = self._kept(self.weight, dtype) if self.in_decoding == "dequantised" else self.dense(dtype)
         bias = None if self.bias is None else self.bias.to(dtype)
-        return F.linear(x.to(dtype), self.dense(dtype), bias).to(x.dtype)
+        return F.linear(x.to(dtype), weight, bias).to(x.dtype)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.quant == "none":
@@ -116,19 +115,27 @@ class FrozenLinear(FrozenWeight):
         if self.quant == "none":
             y = product(x, weight.T, add_to)
         elif self.in_decoding == "dequantised" or (self.in_decoding == "codes" and len(x) <= MOST_TOKENS_ON_CODES):
-            y = self._decoding_product(x, weight)
-            y = y if add_to is None else add_to.add_(y)
+            y = self._decoding_product(x, weight, add_to)
         else:
             y = self._quantised_product(x, weight, add_to, forward=True)
         return y if self.bias is None else y.add_(self.bias)
 
-    def _decoding_product(self, x: Tensor, codes: Tensor) -> Tensor:
+    def _decoding_product(self, x: Tensor, codes: Tensor, add_to: Tensor | None) -> Tensor:
+        """A kept W rounds as in `quantised_product`, so that no answer depends on how much memory was free."""
         dtype = self.compute_dtype or x.dtype
         if self.in_decoding == "codes":
-            return product_on_codes(x.to(dtype), codes, self.scales(), self.quant, self.out_features).to(x.dtype)
+            y = product_on_codes(x.to(dtype), codes, self.scales(), self.quant, self.out_features)
+        elif dtype == x.dtype:
+            return product(x, self._kept(codes, dtype).T, add_to)
+        else:
+            y = product(x.to(dtype), self._kept(codes, dtype).T)
+        return y.to(x.dtype) if add_to is None else add_to.add_(y.to(x.dtype))
+
+    def _kept(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
         if self.dequantised is None:  # not before now: a sharded weight is whole only within its block's forward
-            self.dequantised = self.dense(dtype)
-        return product(x.to(dtype), self.dequantised.T).to(x.dtype)
+            expand = triton_dequantise if self.triton else dequantise
+            self.dequantised = expand(codes, self.scales(), self.quant, (self.out_features, self.in_features), dtype)
+        return self.dequantised
 
     def _quantised_product(self, x: Tensor, codes: Tensor, add_to: Tensor | None, *, forward: bool) -> Tensor:
         width = self.out_features if forward else self.in_features

@@ -54,6 +54,7 @@ def model_for(run: Run, rows: int, longest: int) -> Iterator[nn.Module]:
 
 def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> None:
     """As many layers as fit are dequantised once. On a card, the others are multiplied as their 4-bit codes."""
+    may_use_codes = run.device.type == "cuda" and not run.config.deterministic  # that kernel rounds in its own way
     for layer in run.model.modules():
         if not isinstance(layer, FrozenLinear) or layer.quant == "none":
             continue
@@ -61,7 +62,7 @@ def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> Non
         if needed <= spare:
             spare -= needed
             layer.decode_by("dequantised")
-        elif run.device.type == "cuda" and layer.quant != "int8":
+        elif may_use_codes and layer.quant in ("nf4", "fp4"):
             layer.decode_by("codes")
         undo.callback(layer.decode_by, None)
 
@@ -69,6 +70,8 @@ def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> Non
 def can_replay(run: Run) -> bool:
     """A replay runs no Python: none of a plugin's hooks, and none of those by which FSDP or ZeRO-3 move weights."""
     if run.device.type != GRAPH_DEVICE or run.config.deterministic or not run.architecture.has_our_layers:
+        return False
+    if not all(mixer.can_be_replayed() for mixer in run.architecture.mixers):
         return False
     for module in run.model.modules():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):

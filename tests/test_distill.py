@@ -17,6 +17,7 @@ from trl.trainer.distillation_trainer import _chunked_divergence_loss
 from loratrain import InputError, data, pretrained
 from loratrain.fused.divergence import COPIES_OF_LOGITS, LazyLogits, compare, divergence, divergence_reference
 from loratrain.launch.lighthouse import Lighthouse
+from loratrain.plugins._direction import lower_is_better
 from loratrain.plugins.tasks.distill import Distill
 
 import helpers
@@ -175,6 +176,7 @@ def test_a_step_equals_trl_on_transformers_models(flags, models, student, target
     }
     for name, value in expected.items():
         assert curve(run, name)[0] == pytest.approx(value.item(), rel=1e-4), name
+        assert lower_is_better(name) == (name != "val_agreement")
 
 
 @pytest.mark.parametrize(

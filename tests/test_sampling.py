@@ -2,15 +2,18 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from loratrain import sampling
+from loratrain.config import Config
 from loratrain.fused import frozen
+from loratrain.layers import Attention
 from loratrain.layers.group_cache import GroupCache
-from loratrain.plugins import _decoding
+from loratrain.plugins import _decoding, memory
 from loratrain.plugins.cuda_graphs import _replay, _tokens
 
 from helpers import CPU, ROOT, assert_close, curve, many_runs, our_logits, our_model, result, save_adapter, train_here
@@ -114,6 +117,32 @@ def test_quantised_weights_give_the_same_logits_and_are_not_dequantised_again(ll
     assert (len(once), len(in_each_pass)) == (len(layers) if way == "dequantised" else 0, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_kept_weight_gives_the_same_bits_for_inputs_of_any_shape(dtype):
+    layer = frozen.FrozenLinear(1024, 64, bias=False)
+    layer.weight.normal_()
+    layer.quant = "nf4"
+    layer.quantise_on(CPU)
+    x, add_to = torch.randn(2, 50, 1024, dtype=dtype), torch.randn(100, 64, dtype=dtype)
+
+    def outputs():
+        return layer.base(x), layer.add_base_forward(x.flatten(0, 1), layer.weight, add_to.clone())
+
+    expected = outputs()
+    layer.decode_by("dequantised")
+    torch.testing.assert_close(outputs(), expected, rtol=0, atol=0)
+
+
+def test_what_sampling_may_borrow_stays_within_the_memory_limit(monkeypatch):
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 3 * 10**9)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 8 * 10**9)
+    run = SimpleNamespace(config=Config(), device=CPU, world_size=1)
+    for limit_gb, expected in ((None, 8e9), (4, 4 * memory.GB - 3e9), (64, 8e9)):
+        vars(run.config)["memory"] = memory.Memory(limit_gb)
+        assert memory.free_bytes(run) == expected
+
+
 def test_a_run_keeps_dequantised_weights_only_while_it_samples_and_only_in_free_memory(talker, monkeypatch):
     flags = [*task_flags("grpo"), "--model.name", talker, "--quant.type", "nf4", "--max-steps", 2, "--split.val", 0]
     flags += ["--grpo.passes", 1]
@@ -171,6 +200,9 @@ def test_a_run_samples_the_same_from_graphs_and_gives_up_one_that_disagrees(talk
     recordings.clear()
     Path("hooked.py").write_text(HOOKED)
     train_here(*flags, "--plugins", "hooked.py", "--output-dir", "hooked")
+    with monkeypatch.context() as declining:
+        declining.setattr(Attention, "can_be_replayed", lambda self: False)
+        train_here(*flags, "--max-steps", 1, "--output-dir", "declined")
     assert not recordings
 
     replay = _tokens.Recording.replay

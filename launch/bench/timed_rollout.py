@@ -4,8 +4,6 @@ import itertools
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from loratrain import limits
 from loratrain.backends.ranks import from_all_ranks
 from loratrain.plugins import Plugin, Run
@@ -26,12 +24,11 @@ class TimedRollout(Plugin):
         for row in itertools.islice(run.dataset.train, self.prompts):
             length = row.trained.argmax()
             prompts += [Example(row.tokens[:length], row.trained[:length])] * self.samples
-        draws = np.random.default_rng(0).random((len(prompts), self.tokens))
-        own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
+        own_prompts, draws = _sampling.own_share(run, prompts, self.tokens, seed=[])
 
         from_all_ranks(None)  # they start together
         started = time.perf_counter()
-        passes = _sampling.answers(run, prompts[own], draws[own], temperature=1.0, at_a_time=len(prompts))
+        passes = _sampling.answers(run, own_prompts, draws, temperature=1.0, at_a_time=len(prompts))
         try:
             while True:
                 next(passes)

@@ -100,14 +100,21 @@ class Memory(Plugin):
 
 
 def free_bytes(run: Run) -> int:
-    """What this rank can still allocate on its device."""
+    """What this rank can still allocate on its device, within --memory.limit-gb."""
     import torch
 
     from loratrain.backends.ranks import ranks_on_this_node
 
     if run.device.type == "cuda":
-        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return free_host_bytes() // (ranks_on_this_node() if run.world_size > 1 else 1)
+        in_use = torch.cuda.memory_allocated()
+        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - in_use
+    else:
+        in_use = resident_bytes()
+        free = free_host_bytes() // (ranks_on_this_node() if run.world_size > 1 else 1)
+    for memory in run.config.sections(Memory).values():
+        if memory.limit_gb:
+            free = min(free, int(memory.limit_gb * GB) - in_use)
+    return free
 
 
 def tightest_rank(run: Run) -> tuple[int, int]:

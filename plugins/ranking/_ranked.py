@@ -16,7 +16,7 @@ class Ranked(Plugin):
     metric: str = "val_loss"
     """Any name in metrics.jsonl. A score, such as exact, stands for val_exact."""
     mode: Literal["auto", "min", "max"] = "auto"
-    """Which way is better. auto is min for losses, errors and perplexity, and max for the rest."""
+    """Which way is better. auto is min for losses, errors, cross-entropy and perplexity, and max for the rest."""
 
     reads_metrics = True
     names_a_score = False  # without its val_

@@ -188,16 +188,15 @@ class OnPolicy(Task):
 
     def reserved_bytes(self, run: Run, longest: int) -> dict[str, int]:
         """The cache, and the reference's copy of the trained weights."""
+        from loratrain.plugins._decoding import cache_bytes
+
         task = Path(run.config.task).stem
-        shape = run.architecture
         most_answers = max(run.config.batch_size * self.samples, len(run.dataset.val), len(run.dataset.test))
         answers_at_once = min(self.at_a_time, math.ceil(most_answers / run.world_size))
         if self.tools:  # a later turn's cache has room for the longest context, and then for the longest reply
             longest += self.max_tokens
-        bytes_per_answer = longest * shape.cached_values() * run.dtype.itemsize
-        bytes_per_answer += sum(mixer.state_bytes(run.dtype.itemsize) for mixer in shape.mixers)
         return {
-            f"a lower --{task}.at-a-time": answers_at_once * bytes_per_answer,
+            f"a lower --{task}.at-a-time": cache_bytes(run, answers_at_once, longest),
             f"--{task}.kl 0": 4 * run.adapter_weights // run.base_shards if self.kl else 0,
         }
 
@@ -265,10 +264,8 @@ class OnPolicy(Task):
         from loratrain.plugins.tasks._answers import Exchange
         from loratrain.plugins.tasks._rewards import RewardSum
 
-        # An answer's random numbers depend on its place alone, and not on the rank that samples it.
-        draws = np.random.default_rng([run.config.seed, *seed]).random((len(prompts), self.max_tokens))
-        own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
-        request = run, prompts[own], draws[own], self.temperature, self.at_a_time
+        own_prompts, draws = _sampling.own_share(run, prompts, self.max_tokens, seed)
+        request = run, own_prompts, draws, self.temperature, self.at_a_time
         if self.tools:
             own_answers = yield from self.tool_use.answers(*request)
         else:
@@ -276,7 +273,7 @@ class OnPolicy(Task):
             own_answers = [Exchange().add_sampled(one.tokens, one.entropy, run.dataset.encoder) for one in sampled]
 
         reward_sum = RewardSum(self.rewards)
-        answers, rewards = _sampling.reward_and_gather(prompts[own], own_answers, reward_sum)
+        answers, rewards = _sampling.reward_and_gather(own_prompts, own_answers, reward_sum)
         reward_parts = reward_sum.metrics()
         is_unjudged = np.isnan(rewards)
         if is_unjudged.any() and self.rewards and run.rank == 0:

@@ -38,6 +38,15 @@ def decoding_batches(prompts: Sequence[Example], max_rows: int, max_tokens: int)
     return batches
 
 
+def own_share(
+    run: Run, prompts: list[Example], max_tokens: int, seed: Sequence[int]
+) -> tuple[list[Example], np.ndarray]:
+    """This rank's prompts and their draws. Those depend on an answer's place alone, and not on the rank."""
+    draws = np.random.default_rng([run.config.seed, *seed]).random((len(prompts), max_tokens))
+    own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
+    return prompts[own], draws[own]
+
+
 def answers(
     run: Run,
     prompts: Sequence[Example],

@@ -175,10 +175,8 @@ class Distill(Task):
         from loratrain.backends.ranks import from_all_ranks
         from loratrain.plugins.tasks import _sampling
 
-        # An answer's random numbers depend on its place alone, and not on the rank that samples it.
-        draws = np.random.default_rng([run.config.seed, *seed]).random((len(prompts), self.max_tokens))
-        own = slice(len(prompts) * run.rank // run.world_size, len(prompts) * (run.rank + 1) // run.world_size)
-        sampled = yield from _sampling.answers(run, prompts[own], draws[own], self.temperature, self.at_a_time)
+        own_prompts, draws = _sampling.own_share(run, prompts, self.max_tokens, seed)
+        sampled = yield from _sampling.answers(run, own_prompts, draws, self.temperature, self.at_a_time)
         answers = itertools.chain.from_iterable(from_all_ranks([answer.tokens for answer in sampled]))
         examples = []
         for prompt, answer in zip(prompts, answers, strict=True):
