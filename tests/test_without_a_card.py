@@ -163,8 +163,9 @@ def fake_steps(tmp_path_factory, models, talker, chats):
     for name in ("qwen3_5_moe", "gpt_oss", "gemma4-everything", "lfm2"):
         cases[name] = {"flags": [*sft, "--model.name", models(name), "--quant.type", "nf4", "--batch-size", 2]}
     cases["experts and linear attention in torch"] = cases["qwen3_5_moe"] | {"attention": "sdpa", "kernels": False}
-    for task in ("dpo", "grpo", "ppo", "distill", "classification"):
+    for task in ("dpo", "grpo", "ppo", "distill", "classification", "kto", "regression"):
         cases[task] = {"flags": [*task_flags(task, folder), "--model.name", talker]}
+    cases["orpo"] = {"flags": [*cases["dpo"]["flags"], "--dpo.loss", "orpo"]}
     for name in DECODED:
         cases[name]["decodes"] = True
     for name, case in cases.items():
