@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from parcel_tools import CITIES, locate
+from parcel_tools import CITIES, locate  # type: ignore[import-not-found]  # it lies beside this script
 
 from loratrain.plugins.tasks._tools.schemas import schema_of
 

@@ -5,7 +5,7 @@ import random
 CITIES = ["Paris", "Rome", "Oslo", "Cairo", "Lima", "Tokyo", "Madrid", "Dublin"]
 
 
-def locate(parcel: int):
+def locate(parcel: int):  # type: ignore[no-untyped-def]  # a return type would lengthen every prompt
     """Finds a parcel.
 
     Args:

@@ -18,7 +18,8 @@ SMALLEST_NORM = 1e-12  # a row of zeros stays one, and gives no NaN
 
 @torch.no_grad()
 def row_norms_reference(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    return (weight.float() + scale * b @ a).norm(dim=1).clamp(min=SMALLEST_NORM)
+    norms: Tensor = (weight.float() + scale * b @ a).norm(dim=1)
+    return norms.clamp(min=SMALLEST_NORM)
 
 
 @torch.no_grad()

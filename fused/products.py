@@ -99,7 +99,7 @@ def fp32_scores(q: Tensor, keys: Tensor) -> Tensor:
     """q @ keysᵀ over two batch dimensions. Half precision is too coarse for large scores."""
     if q.dtype.itemsize == 2 and _can_return_fp32(q):
         scores = torch.bmm(q.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-        return scores.unflatten(0, q.shape[:2])
+        return scores.view(*q.shape[:3], -1)
     return q.float() @ keys.float().mT
 
 

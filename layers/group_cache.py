@@ -83,7 +83,7 @@ class GroupCache(KeyValueCache):
     def _by_group(self, product: Callable[[Tensor, Tensor], Tensor], x: Tensor, of_prompts: Tensor) -> Tensor:
         """Multiplies each row of x [R, kv_heads, H, n] with its prompt's matrix, in one product for a group."""
         grouped = x[self.members].transpose(1, 2).flatten(2, 3)  # [P, kv_heads, G * H, n]
-        results = product(grouped, of_prompts).unflatten(2, (-1, x.shape[2]))
+        results: Tensor = product(grouped, of_prompts).unflatten(2, (-1, x.shape[2]))
         return results[self.places[:, 0], :, self.places[:, 1]]
 
     def keep_rows(self, rows: list[int]) -> None:

@@ -36,7 +36,8 @@ def figures(config: Config, train: Rows) -> dict[str, dict[str, Any]]:
 
 def batches_in_run(config: Config, train: Rows) -> int:
     if config.max_steps:
-        return math.ceil(config.max_steps / config.objective.steps_per_batch)
+        steps_per_batch: int = config.objective.steps_per_batch
+        return math.ceil(config.max_steps / steps_per_batch)
     return max(1, math.ceil(round(config.epochs * math.ceil(train.epoch_length() / config.batch_size), 6)))
 
 

@@ -183,7 +183,7 @@ class Dpo(Task):
 
 
 def _gap(values: torch.Tensor) -> torch.Tensor:
-    chosen, rejected = values.T
+    chosen, rejected = values.unbind(1)
     return chosen - rejected
 
 

@@ -83,7 +83,8 @@ class Grpo(_on_policy.OnPolicy):
             divisor = len(lengths) * self.max_tokens
         else:
             divisor = len(lengths) * lengths
-        return np.divide(counts, divisor)
+        weights: np.ndarray = counts / divisor
+        return weights
 
     def needs_advantage(self) -> bool:
         """Over several steps, such answers are part of the metrics. And a subclass may have added to the loss."""

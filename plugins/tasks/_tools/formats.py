@@ -78,7 +78,8 @@ def json_objects(text: str, is_text: IsText) -> Read:
     for written in value if isinstance(value, list) else [value]:
         if not isinstance(written, dict) or "name" not in written:
             raise Malformed
-        calls.append(Call(written["name"], written.get("arguments", written.get("parameters", {}))))
+        arguments: Any = written.get("arguments", written.get("parameters", {}))
+        calls.append(Call(written["name"], arguments))
     return calls, rest
 
 
