@@ -152,7 +152,7 @@ class Checkpoint:
                 stored = network.swap_layout(name, self._read(key)) if key in self._files else None
                 if stored is None or stored.shape != shape:
                     raise InputError(f"{self.path} has no {key} of shape {list(shape)}. Use the run's own plugins.")
-                values.copy_(stored)
+                values.copy_(network.scale_to_train(name, stored) if slot == "weight" else stored)
             dist.broadcast(values, self.rank)
             backend.set(name, slot, values)
 

@@ -78,7 +78,10 @@ class Tensors:
                 continue
             for name, values in zip(names, gathered, strict=True):
                 values = self.network.swap_layout(name, values.detach())
-                yield slot_key(self.network.key(name), slot), torch.empty(values.shape).copy_(values)
+                values = torch.empty(values.shape).copy_(values)
+                if slot == "weight":
+                    values = self.network.scale_to_store(name, values)
+                yield slot_key(self.network.key(name), slot), values
 
     def _batches(self) -> list[list[str]]:
         """Each collective takes a moment, so small tensors come many at a time: about an eighth of a file."""

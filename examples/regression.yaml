@@ -8,5 +8,5 @@ split:
 optim:
   lr: 0.0005
 batch_size: 8
-max_steps: 24
+max_steps: 72
 eval_every: 0

@@ -93,8 +93,10 @@ class Score(nn.Module):
     def forward(self, hidden: Tensor, log_probs: Tensor | None) -> Tensor:
         """[S, outputs], after a column of the log-probabilities if there are any."""
         scores = F.linear(hidden.float(), self.weight)
-        if not self.units.are_raw:  # in fp64, where a large mean does not round small differences away
-            scores = scores.double() * self.units.deviation + self.units.mean
+        if self.units.deviation != 1:
+            scores = scores * self.units.deviation
+        if self.units.mean:  # in fp64, where a large one does not round small differences away
+            scores = scores.double() + self.units.mean
         return scores if log_probs is None else torch.cat([log_probs[:, None], scores], dim=1)
 
     def merged(self) -> Tensor:

@@ -53,6 +53,7 @@ class Run:
     trains: bool = True  # not so in `loratrain eval` and its like, which call no on_ hook
     result: dict[str, Any] = field(default_factory=dict)  # becomes result.json; plugins may add to it
     part: tuple[int, int] = (0, 1)  # on_setup may make this job one of several: which, and of how many batches a step
+    has_all_data: bool = field(default=True, kw_only=True)  # not so if such jobs each have files of their own
     # build_model
     origin: Origin = field(init=False)  # the base's files, the adapter's, and the tokenizer
     # on_plan

@@ -27,8 +27,8 @@ CHAT_TOKEN = re.compile(r"<\|[^|<>\s]+\|>|<\w+_of_turn>")
 class LabelUnits:
     """A head's output is mean + deviation * (weight . hidden), so that the weight learns standardised labels.
 
-    Checkpoints hold that weight. Exports hold it times the deviation, since other libraries know nothing of this. Their
-    heads have no bias, so the mean goes beside the weights.
+    Files hold the weight times the deviation, since other libraries know nothing of this. Their heads have no bias, so
+    there is a mean only on request, and it goes beside the weights.
     """
 
     mean: float = 0.0
@@ -172,10 +172,6 @@ class Origin:
             return Head.read(self.settings) if "head_reads" in self.settings else None
         has_one = any(name.endswith("ForSequenceClassification") for name in classes)
         return Head.read(self.settings) if has_one else None
-
-    @property
-    def is_a_checkpoint(self) -> bool:
-        return bool(self.adapter and not self.record and self.adapter.find("checkpoint.json"))
 
     @functools.cached_property
     def adapter_changes_tables(self) -> bool:

@@ -68,6 +68,8 @@ class Assembly:
         self.choose_quantisation(modules, adapter.modules if adapter else [])
         from_files = model.shape.keeps_own_names or not (self.supplied or origin.is_blank)
         network = Network(model, model.shape, adapter, from_files, self.classifies, layout=layout)
+        if self.head:
+            network.label_units = self.head.units
         if from_files:
             self.warn_of_another_base()
         if self.training and adapter and not self.checkpoint:
@@ -82,8 +84,6 @@ class Assembly:
             lora.inject(modules, adapter, origin.config.seed)
         if stored or source:
             network.start_from(stored, where)
-        if origin.head and not origin.head.units.are_raw and not (self.checkpoint or origin.is_a_checkpoint):
-            model.score.weight.data = model.score.weight.data.float() / origin.head.units.deviation  # from an export
         return network
 
     def empty_model(self) -> Any:
@@ -136,7 +136,8 @@ class Assembly:
         elif self.supplied is None:
             layout = map_weights(model, origin.base, origin.text_settings.get("vocab_size", model.shape.vocabulary))
         if origin.head and model.score and PEFT_PREFIX + SCORE not in stored:  # a classifier's head is the base's own
-            model.score.weight.data = mapped(weight_files(origin.base)).get(SCORE, torch.empty(0)).float()
+            weight = mapped(weight_files(origin.base)).get(SCORE, torch.empty(0))
+            model.score.weight.data = weight.float() / origin.head.units.deviation
             if len(model.score.weight) != len(origin.head.labels):
                 raise InputError(
                     f"{origin.base.name} lacks a {SCORE} for its labels. Name a whole sequence classifier."

@@ -14,6 +14,7 @@ from loratrain import InputError, lora
 from loratrain.lora import Adapter
 from loratrain.model import Architecture
 from loratrain.prepare.hub import Repository
+from loratrain.prepare.origin import LabelUnits
 from loratrain.pretrained.adapters import with_plain_alphas
 from loratrain.pretrained.layout import Layout
 from loratrain.pretrained.mapping import release
@@ -46,6 +47,7 @@ class Network:
     classifies: bool = False
     frozen_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # that the adapter brought, by key
     layout: Layout | None = None  # of the base's files, if we mapped them
+    label_units: LabelUnits = dataclasses.field(default_factory=LabelUnits, kw_only=True)  # of a task's head
 
     @property
     def has_adapter(self) -> bool:
@@ -79,6 +81,15 @@ class Network:
         if isinstance(module, lora.Stack) and attribute in PEFT_ENDINGS:
             return swap_stacked(module, attribute, values)
         return values.mT if is_stored_transposed(module, attribute) else values
+
+    def scale_to_store(self, name: str, weight: Tensor) -> Tensor:
+        """A regression's head is stored in the labels' units. In fp64, so that a resume gets the same bits back."""
+        is_scaled = name == SCORE and not self.label_units.are_raw
+        return weight.double() * self.label_units.deviation if is_scaled else weight
+
+    def scale_to_train(self, name: str, stored: Tensor) -> Tensor:
+        is_scaled = name == SCORE and not self.label_units.are_raw
+        return (stored.double() / self.label_units.deviation).float() if is_scaled else stored
 
     def tied_names(self) -> dict[str, str]:
         """The second name of each trained weight that has two, with its first."""
@@ -135,7 +146,7 @@ class Network:
                 or self.swap_layout(name, stored).shape != weight.shape
             ):
                 raise InputError(f"{source}: its {key} is missing or does not fit this model. Check --model.name.")
-            values = self.swap_layout(name, stored)
+            values = self.scale_to_train(name, self.swap_layout(name, stored))
             # A whole module may be large, so it stays mapped until it is read with the base.
             weight.data = values.float().contiguous() if weight in of_adapters else values
         for layer in lora.linears(weighted_modules(self.model)).values():

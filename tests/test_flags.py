@@ -58,7 +58,7 @@ plugins=folder_store folder_store.path=.: folder_store.run_name=other folder_sto
 task=dpo: dpo.beta=1 dpo.label_smoothing=0.3 dpo.loss=ipo dpo.loss=simpo dpo.loss=orpo
 task=dpo dpo.loss=simpo: dpo.simpo_gamma=2
 task=kto: kto.beta=1 kto.desirable_weight=2 kto.undesirable_weight=2
-task=regression: regression.scaling=rms regression.scaling=none
+task=regression: regression.scaling=standard regression.scaling=none
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.chosen=other
 task=dpo data.path=pairs.csv data.columns.chosen=response data.columns.rejected=text: data.columns.rejected=other
 task=classification: classification.label_smoothing=0.3 data.columns.label=size

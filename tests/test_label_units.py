@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
-import torch
 import transformers
 from test_heads import predicted, their_scores
 
@@ -13,6 +13,8 @@ import loratrain
 from loratrain import InputError
 from loratrain.arguments import parse
 from loratrain.launch import trained
+from loratrain.launch.lighthouse import Lighthouse
+from loratrain.plugins.diloco._joining import Joining
 from loratrain.plugins.tasks._answers import Answer
 from loratrain.plugins.tasks._reward_model import RewardModel
 from loratrain.plugins.tasks.regression import units_for
@@ -39,6 +41,7 @@ def priced(tmp_path_factory, llama):
     folder = tmp_path_factory.mktemp("prices")
     rows = prices(36)[24:]
     flags = [*flags_for(llama, prices(), folder), "--data.val-path", write_rows(folder / "val.jsonl", rows)]
+    flags += ["--regression.scaling", "standard"]
     run = train_here(*flags, "--export.what", "both")
     return flags, run, rows, their_scores(run / "adapter", rows)[0][:, 0].numpy()
 
@@ -77,20 +80,18 @@ def test_every_way_to_read_the_head_gives_the_labels_units(priced, llama, capsys
     assert judge([Answer([], {}, [], row["text"]) for row in rows]) == expected
 
 
-@torch.no_grad()
-def test_with_no_line_of_ours_transformers_lacks_only_the_mean_and_under_rms_nothing(priced, llama, capsys):
-    def bare(folder):
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-        tokens = transformers.AutoTokenizer.from_pretrained(folder)(rows[0]["text"], return_tensors="pt")
-        return model(**tokens).logits.item(), model.config
-
-    _, run, rows, values = priced
-    value, config = bare(run / "model")
-    assert value + config.label_mean == pytest.approx(values[0], abs=1e-3, rel=0)
-    with torch.enable_grad():
-        run = train_here(*flags_for(llama, prices(mean=0)), "--regression.scaling", "rms", "--export.what", "model")
+def test_by_default_a_bare_load_in_transformers_or_peft_gives_the_labels_units(llama, capsys):
+    rows = prices(mean=1900, scale=50)
+    run = train_here(*flags_for(llama, rows), "--export.what", "both")
+    assert "learns such labels faster with --regression.scaling standard" in capsys.readouterr().out
     (ours,) = predicted(capsys, run, "--data.path", write_rows("one.jsonl", rows[:1]))
-    assert bare(run / "model")[0] == pytest.approx(ours["prediction"], rel=1e-4)
+    assert ours["prediction"] > 100  # which five steps on the labels as they are don't reach
+
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    adapters = [run / "adapter", run / "checkpoints" / "step-000005"]
+    models = [load(run / "model"), *(peft.PeftModel.from_pretrained(load(llama, num_labels=1), at) for at in adapters)]
+    tokens = transformers.AutoTokenizer.from_pretrained(run / "model")(rows[0]["text"], return_tensors="pt")
+    assert [model(**tokens).logits.item() for model in models] == pytest.approx([ours["prediction"]] * 3, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -105,18 +106,18 @@ def test_training_goes_on_from_a_head_in_its_own_units(priced, capsys, start):
     assert curve(second, "val_mae")[-1] == pytest.approx(abs(errors).mean(), rel=1e-4)
 
 
-@pytest.mark.parametrize("scaling", ["standard", "none"])
+@pytest.mark.parametrize("scaling", ["rms", "none"])
 def test_a_resume_keeps_the_checkpoints_units(llama, scaling):
     """A checkpoint under `none` is as the first release wrote them: it says nothing of units."""
     flags = [*flags_for(llama, prices(mean=3, scale=2)), "--plugins", MISHAP]
     stopped = train_here(*flags, "--regression.scaling", scaling, "--mishap.step", 3)
-    assert ("label_mean" in result(stopped)["head"]) == (scaling == "standard")
+    assert ("label_mean" in result(stopped)["head"]) == (scaling == "rms")
     unbroken = train_here(*flags, "--regression.scaling", scaling, "--output-dir", "unbroken")
-    assert_same_run(train_here(*flags, "--regression.scaling", "rms"), unbroken)
+    assert_same_run(train_here(*flags, "--regression.scaling", "standard"), unbroken)
 
 
 def test_constant_labels_are_predicted_exactly(llama, capsys):
-    run = train_here(*flags_for(llama, prices(mean=0.1, scale=0)), "--max-steps", 2)
+    run = train_here(*flags_for(llama, prices(mean=0.1, scale=0)), "--max-steps", 2, "regression.scaling=standard")
     assert "warning: all of the training rows have the label 0.1." in capsys.readouterr().out
     assert {row["prediction"] for row in predicted(capsys, run)} == {0.1}
     assert units_for({"0": 3, "0.0": 1}, "standard") == units_for({"0": 3}, "rms") == LabelUnits(0, 1)
@@ -126,9 +127,23 @@ def test_constant_labels_are_predicted_exactly(llama, capsys):
 def test_a_stream_takes_its_units_from_its_first_rows_and_warns_if_it_leaves_them(llama, capsys):
     rows = [{"text": f"a {n}", "size": n % 2 if n < 1000 else 5000} for n in range(1010)]
     flags = [*flags_for(llama, rows), "--data.stream", "--data.no-shuffle", "--split.val", 0, "--batch-size", 505]
-    head = result(train_here(*flags, "--max-steps", 2))["head"]
+    head = result(train_here(*flags, "--max-steps", 2, "--regression.scaling", "standard"))["head"]
     assert (head["label_mean"], head["label_deviation"]) == (0.5, 0.5)
-    assert capsys.readouterr().out.count("warning: a streamed label is 9,999 deviations from") == 1
+    assert capsys.readouterr().out.count("a streamed label is 9,999, and the first were about 1") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_data", [False, True])
+def test_diloco_replicas_agree_on_units_or_with_files_of_their_own_use_none(llama, capsys, monkeypatch, own_data):
+    agreed = []
+    agreed_settings = Joining.agreed_settings
+    monkeypatch.setattr(Joining, "agreed_settings", lambda *given: agreed.append(agreed_settings(*given)) or agreed[-1])
+    for mean in (3, 9):
+        flags = [*flags_for(llama, prices(mean=mean), name=f"of-{mean}"), "--max-steps", 1, "--plugins", "diloco"]
+        with Lighthouse("127.0.0.1:0").serving() as address:
+            train_here(*flags, "diloco.replicas=1", f"diloco.lighthouse={address}", f"diloco.own_data={own_data}")
+    assert (agreed[0]["model"] == agreed[1]["model"]) == own_data
+    assert ("--regression.scaling has no effect" in capsys.readouterr().out) == own_data
 
 
 def test_a_damaged_deviation_is_refused(priced, tmp_path):

@@ -77,6 +77,7 @@ class Joining(Plugin):
         if run.rank == 0:
             self.check_address()
         run.part = (0, 1) if self.own_data else (self.replica, self.replicas)
+        run.has_all_data = not self.own_data
 
     def check_address(self) -> None:
         try:

@@ -18,7 +18,7 @@ from loratrain.prepare.storage import key
 
 # What all replicas of a group must agree on, with the settings that change it.
 AGREED = {
-    "model": "--model.*, --scratch.*, --lora.*, --quant.* and --task",
+    "model": "--model.*, --scratch.*, --lora.*, --quant.*, --task and --regression.scaling",
     "fragment plan": "--diloco.fragments, .pattern and .modules",
     "schedule": "--diloco.replicas, .every, .delay, .mix, .outer-* and .bf16, and the number of steps",
     "data": "--data.*, --split.*, --batch-size, --seed and, for a stream, ranks; or give each --diloco.own-data",

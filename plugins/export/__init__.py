@@ -192,7 +192,7 @@ def _copy_adapter(run: Run, checkpoint: Path, folder: Path) -> None:
     if head and not head.classifies:
         without_value_head(folder / "adapter_model.safetensors")
     elif head and not head.units.are_raw:
-        _scale_head(folder / "adapter_model.safetensors", head.units.deviation)
+        _round_head_to_fp32(folder / "adapter_model.safetensors")
 
 
 def _discard_earlier_steps(run: Run, record: dict[str, Any]) -> None:
@@ -239,13 +239,13 @@ def reason_to_export(run: Run, ended: dict[str, Any]) -> str | None:
     return None if any((run.folder / name).exists() for name in EXPORTS) else "it has no adapter/ or model/"
 
 
-def _scale_head(file: Path, deviation: float) -> None:
+def _round_head_to_fp32(file: Path) -> None:
     import safetensors.torch
 
     from loratrain.pretrained import PEFT_PREFIX, SCORE
 
     weights = safetensors.torch.load(file.read_bytes())
-    weights[PEFT_PREFIX + SCORE] *= deviation
+    weights[PEFT_PREFIX + SCORE] = weights[PEFT_PREFIX + SCORE].float()
     file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
 

@@ -1,6 +1,6 @@
 """Regression: squared error on a head that reads the last token of a text.
 
-The head's weight learns standardised labels, and the model's output is in the labels' own units: see `LabelUnits`.
+The head's weight learns labels of about 1, and the model's output is in the labels' own units: see `LabelUnits`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from loratrain import InputError
@@ -25,15 +26,16 @@ if TYPE_CHECKING:
 
 LEAST_DEVIATION = 1e-30  # the head's fp32 weight is multiplied and divided by it
 FAR = 100  # deviations from the mean, which the head is slow to reach
+NARROW = 0.1  # a deviation, over the mean, below which a head with no mean to add learns slowly
 
 
 @dataclass
 class Regression(_labelled.Scored):
     """A number for each text or conversation."""
 
-    scaling: Literal["standard", "rms", "none"] = field(default="standard", kw_only=True, metadata={ADDED_LATER: True})
-    """What a new head learns. standard: the labels less their mean, over their deviation. rms: over their root mean
-    square, so that other libraries have no mean to add to the export's output. none: the labels as they are."""
+    scaling: Literal["rms", "standard", "none"] = field(default="rms", kw_only=True, metadata={ADDED_LATER: True})
+    """What a new head learns. rms: the labels over their root mean square. standard: less their mean, over their
+    deviation; other libraries must then add the mean to the export's output. none: the labels as they are."""
 
     label_units = LabelUnits()
 
@@ -55,24 +57,38 @@ class Regression(_labelled.Scored):
 
     def on_plan(self, run: Run) -> None:
         counts = _labelled.label_counts(run.dataset.train)
-        wanted = units_for(counts, self.scaling)
+        wanted = units_for(counts, self.scaling if run.has_all_data else "none")  # all replicas need the same
         trained = Head.read(run.resumed_result["head"]) if run.resumed_result else run.origin.head
         units = trained.units if trained else wanted  # with others, a trained weight would give other values
+        self.label_units = self.head(run).units
         self.label_units.mean, self.label_units.deviation = units.mean, units.deviation
-        run.result["head"] = self.chosen.settings()
+        run.result["head"] = self.head(run).settings()
+        self.tell_of_units(run, counts, wanted)
 
+    def tell_of_units(self, run: Run, counts: Mapping[str, int], wanted: LabelUnits) -> None:
+        units = self.label_units
+        task = Path(run.config.task).stem
+        if not run.has_all_data and self.scaling != "none":
+            run.log(f"notice: --{task}.scaling has no effect: each replica would find other units in its own files.")
         rows = "the stream's first rows" if run.dataset.stream else "the training rows"
         if units != wanted:
             run.log(f"notice: the head goes on learning {_in_words(units)}. A new one would learn {_in_words(wanted)}.")
         elif not units.are_raw:
             run.log(f"The head learns {_in_words(units)}, as found in {rows}.")
         if units.mean:
-            run.log("Other libraries must add that mean to the export's output, as its README.md shows.")
+            run.log("notice: other libraries must add that mean to the export's output, as its README.md shows.")
+
         labels = set(map(float, counts))
+        standard = units_for(counts, "standard")
         if len(labels) == 1:
             run.log(f"warning: all of {rows} have the label {labels.pop():g}. Check --data.columns.label.")
         elif not 1 / FAR <= (largest := self.farthest(labels)) <= FAR:
             run.log(f"warning: as the head sees them, the labels reach {largest:g}. It learns best at about 1.")
+        elif not units.mean and standard.deviation < NARROW * abs(standard.mean):
+            run.log(
+                f"notice: the labels differ by only about {standard.deviation:g} from their mean of {standard.mean:g}. "
+                f"A new head learns such labels faster with --{task}.scaling standard."
+            )
 
     def farthest(self, labels: Iterable[float]) -> float:
         return max((abs(self.label_units.standardised(label)) for label in labels), default=0.0)
@@ -84,12 +100,12 @@ class Regression(_labelled.Scored):
             if is_watching and (largest := self.farthest(float(example.label) for example in step.examples)) > FAR:
                 is_watching = False
                 run.log(
-                    f"warning: a streamed label is {largest:,.0f} deviations from those of the stream's first rows. "
+                    f"warning: as the head sees it, a streamed label is {largest:,.0f}, and the first were about 1. "
                     "If the files are sorted, shuffle them, and add --fresh."
                 )
             yield step
 
-    # --- The loss, which is in deviations, and the metrics, which are in the labels' units ---
+    # --- The loss, which is as the head sees the labels, and the metrics, which are in the labels' units ---
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         import torch
