@@ -27,7 +27,7 @@ import numpy as np
 from loratrain import InputError, limits
 from loratrain.config_keys import ADDED_LATER
 from loratrain.plugins import Run, Task
-from loratrain.plugins.tasks import _rollouts
+from loratrain.plugins.tasks import _rollouts, _statistics
 from loratrain.plugins.tasks._rollouts import PerToken as PerToken
 from loratrain.plugins.tasks._tools.toolbox import Toolbox
 from loratrain.prepare.examples import Encoder, Example, Row
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
     import torch
 
     from loratrain.data import Batch, Step
-
-COUNT = "answers with "  # before a metric's name: how many answers of an evaluation have a value for it
 
 
 @dataclass
@@ -236,7 +234,7 @@ class OnPolicy(Task):
         started = time.perf_counter()
         prompts = [prompt for prompt in batch.examples for _ in range(self.samples)]
         samples = yield from self.sample(run, prompts, [1, run.step])
-        statistics = _rollouts.statistics_of(samples)
+        statistics = _statistics.by_name(samples)
 
         step = _rollouts.pack(_rollouts.join_groups(samples, run.loader), run.loader, self.temperature)
 
@@ -251,7 +249,7 @@ class OnPolicy(Task):
         yield from self.estimate(run, step, statistics["reward"], per_token)
         _rollouts.attach(per_token, step.examples)
 
-        step.metrics |= _rollouts.metrics_of(statistics)
+        step.metrics |= _statistics.rollout_metrics(statistics)
         step.position = batch.position
         step.seconds = time.perf_counter() - started
         if self.steps_per_batch > 1:  # for a checkpoint between two of its steps
@@ -326,7 +324,7 @@ class OnPolicy(Task):
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         if _is_for_evaluation(batch.examples[0]):
-            return _evaluation_sums(batch)
+            return _statistics.evaluation_sums(batch)
         rows: list[Any] = [example.row for example in batch.examples]
         known = {"answer": batch.owners}
         for name in rows[0]:
@@ -337,13 +335,8 @@ class OnPolicy(Task):
         return {name: values.sum() for name, values in terms.items()}
 
     def summarise(self, means: dict[str, Any]) -> dict[str, float]:
-        """Each mean is over the answers that have such a value. With none judged, the reward is 0."""
-        metrics = {}
-        for name, mean in means.items():
-            share_with_value = means.get(COUNT + name, 1)
-            if share_with_value and not name.startswith(COUNT):
-                metrics[name] = mean / share_with_value
-        _rollouts.entropy_per_token(metrics)
+        """With no answer judged, the reward is 0."""
+        metrics = _statistics.evaluation_metrics(means)
         if not self.reward:
             return {name: metrics[name] for name in ("length", "ended")}
         reward = metrics.get("reward", 0.0)
@@ -353,12 +346,3 @@ class OnPolicy(Task):
 def _is_for_evaluation(example: Example) -> bool:
     """Its row still has the statistics from `sample`. In training, `rollout` puts each token's values there."""
     return "reward" in (example.row or {})
-
-
-def _evaluation_sums(batch: Batch) -> dict[str, torch.Tensor]:
-    """The answers are rewarded already, so the model is not run."""
-    rows: list[Any] = [example.row for example in batch.examples]
-    statistics = {name: batch.tensor([float(row[name]) for row in rows]) for name in rows[0]}  # [answers]
-    sums = {name: values.nansum() for name, values in statistics.items()}
-    counts = {COUNT + name: (~values.isnan()).sum() for name, values in statistics.items()}
-    return {"loss": -sums["reward"]} | sums | counts

@@ -1,4 +1,4 @@
-"""A rollout's sampled answers as training steps: packing them, their metrics, and their form in a checkpoint."""
+"""A rollout's sampled answers as training steps: packing them, and their form in a checkpoint."""
 
 from __future__ import annotations
 
@@ -62,27 +62,6 @@ def detach(examples: list[Example]) -> PerToken:
         for name, values in (example.row or {}).items():
             per_token.setdefault(name, []).extend(np.split(np.array(values), ends[:-1]))
     return per_token
-
-
-def statistics_of(samples: list[Example]) -> dict[str, np.ndarray]:
-    """The reward, the length and so on, each [answers]. NaN where an answer has no such value."""
-    rows = [sample.row or {} for sample in samples]
-    return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
-
-
-def metrics_of(statistics: dict[str, np.ndarray]) -> dict[str, float]:
-    present = {name: values[~np.isnan(values)] for name, values in statistics.items()}
-    metrics = {name: values.mean() for name, values in present.items() if len(values)}
-    if len(present["reward"]):
-        metrics["reward_std"] = present["reward"].std()
-    entropy_per_token(metrics)
-    return metrics
-
-
-def entropy_per_token(means: dict[str, float]) -> None:
-    """From the mean over answers of their summed entropy, to the mean over their tokens."""
-    if "entropy" in means:  # a user's own `sample` may give none
-        means["entropy"] /= means["length"]
 
 
 def as_json(step: Step, temperature: float) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Grpo(_on_policy.OnPolicy):
         return weights
 
     def needs_advantage(self) -> bool:
-        """Over several steps, such answers are part of the metrics. And a subclass may have added to the loss."""
+        """One with no advantage still counts in the KL, in `ratio` over several steps, or in a subclass's loss."""
         has_own_loss = any(getattr(type(self), name) is not getattr(Grpo, name) for name in LOSS_METHODS)
         return not self.kl and self.steps_per_batch == 1 and not has_own_loss
 

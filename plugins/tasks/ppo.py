@@ -31,7 +31,7 @@ class Ppo(_on_policy.OnPolicy):
     """Reinforcement learning with a learnt value for each token. --batch-size counts prompts."""
 
     passes: int = limits(4, 1)
-    """Optimizer steps on each rollout."""
+    """Times that a rollout is trained on, each in one optimizer step for each minibatch."""
     gamma: float = limits(1.0, 0, 1.000001)
     """The discount from one token to the next."""
     lam: float = limits(0.95, 0, 1.000001)
