@@ -296,9 +296,10 @@ def test_two_ranks_equal_one_process(talker, tmp_path, backend):
 
 
 @pytest.mark.soak
-def test_the_benchmark_reports_steps_and_sampled_tokens(talker, capsys):
+@pytest.mark.parametrize("peer", ["16-malloc", "4-continuous-malloc"])
+def test_the_benchmark_reports_steps_and_sampled_tokens(talker, capsys, peer):
     flags = ["--model", talker, "--data", write_rows("prompts.jsonl", prompts(4)), "--repeats", 1, "--max-tokens", 8]
-    bench.main(words([*flags, "--peers", "4-malloc", "--json"]), "loratrain bench grpo")
+    bench.main(words([*flags, "--peers", peer, "--json"]), "loratrain bench grpo")
     figures = json.loads(capsys.readouterr().out)
     for run in (figures["loratrain"], figures["trl"]):
         assert 1 < run["length"] < 8  # both stop where the model does

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from loratrain.launch.bench.speed import KEEP_MEMORY, require_peers
 from loratrain.prepare.dataset import prepare
 
 REWARD = HERE / "grpo_reward.py"
+PAGE_TOKENS = 256  # of the cache in transformers' continuous batching
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Peer:
     micro_batch: int  # answers in a pass; a step's answers are all sampled at once
     keep_memory: bool = True
     cache: str | None = None  # transformers' cache_implementation
+    continuous: bool = False  # transformers' continuous batching, which replaces rows that have finished
 
 
 PEERS = {
@@ -34,8 +37,10 @@ PEERS = {
     "2-malloc": Peer(2),
     "4-malloc": Peer(4),
     "8-malloc": Peer(8),
+    "16-malloc": Peer(16),
     "4": Peer(4, keep_memory=False),
     "4-static-malloc": Peer(4, cache="static"),
+    "4-continuous-malloc": Peer(4, continuous=True),
 }
 
 
@@ -128,7 +133,11 @@ class Contest:
                 "num_generations": self.bench.samples,
                 "max_completion_length": self.bench.max_tokens,
                 "beta": self.bench.kl,
+                "loss_type": "dapo",
+                "use_bias_correction_kl": True,
                 "cache_implementation": peer.cache,
+                "use_transformers_continuous_batching": peer.continuous,
+                "transformers_continuous_batching_config": {"num_blocks": self.cache_pages()},
                 "seed": seed,
             },
         }
@@ -137,6 +146,11 @@ class Contest:
         _, peak = run_process([HERE / "trl_peer.py", file], KEEP_MEMORY if peer.keep_memory else {})
         result = json.loads(file.with_suffix(".result").read_text())
         return self.figures(result["clock"], result["lengths"], result["cuda_peak"] or peak)
+
+    def cache_pages(self) -> int:
+        """Twice what a step's answers need. Left alone, continuous batching sets up half of all memory in each step."""
+        longest = max(map(len, self.prompts)) + self.bench.max_tokens
+        return 2 * self.answers * math.ceil(longest / PAGE_TOKENS)
 
     def figures(self, clock: list[float], lengths: list[float], peak_bytes: float) -> Figures:
         """`clock` has the start of the first step and the end of each; `lengths`, each step's mean."""
