@@ -107,7 +107,7 @@ class RescaledLinear(FrozenLinear):
         if not is_inference and not projection.casts_are_kept():
             return None
         weights = [weight for weight in (self.weight, self.lora_A, self.lora_B) if weight is not None]
-        return projection.adapter_changes(), is_inference, *map(id, weights), *(weight._version for weight in weights)
+        return projection.adapter_changes(), *map(id, weights), *(weight._version for weight in weights)
 
     def train(self, mode: bool = True) -> Self:
         """Whoever writes to a weight's `data`, which no counter sees, can call eval() to have the norms found anew."""

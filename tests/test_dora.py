@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import weakref
 from pathlib import Path
 
 import peft
@@ -186,6 +187,24 @@ def test_the_norms_are_found_once_and_again_after_each_kind_of_change(llama, mon
             for _ in range(3):
                 model(batch).sum().backward()
         assert len(found) == count
+
+
+def test_a_cuda_graph_finds_its_own_norms_or_holds_those_that_it_reads(monkeypatch):
+    layer, x = fresh_layer(torch.randn(8, 16)).eval(), torch.randn(5, 16)
+
+    def while_recording():
+        with monkeypatch.context() as patch:
+            patch.setattr(dora, "_is_being_recorded", lambda x: True)
+            return layer.norms(x)
+
+    with torch.no_grad():
+        assert while_recording() is not layer.norms(x), "a recording's values exist only once it is replayed"
+        assert while_recording() is layer.norms(x), "in decoding, no token may pay for them"
+        read_by_the_graph = weakref.ref(layer.norms(x))
+        projection.forget_casts()  # as the cuda_graphs plugin does, whose recordings outlive a step
+        assert while_recording() is not read_by_the_graph()
+        layer.eval()
+        assert read_by_the_graph() is not None
 
 
 def test_the_memory_plan_counts_what_it_keeps(llama):
