@@ -1,6 +1,6 @@
 # Teaches the model to answer praise with thanks and a complaint with an apology, from pairs of answers.
 #   loratrain train --config examples/dpo.yaml        (from the checkout)
-# For the other losses, add --dpo.loss ipo, simpo or orpo.
+# For the other losses, add --dpo.loss ipo or orpo, or --dpo.loss simpo --dpo.beta 2.
 task: dpo
 data:
   path: examples/pairs.jsonl

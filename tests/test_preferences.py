@@ -1,4 +1,4 @@
-"""IPO, SimPO, ORPO and KTO, against TRL's trainers."""
+"""IPO, SimPO, ORPO and KTO, against TRL's trainers. A standardised regression shares their launch on ranks."""
 
 import json
 import math
@@ -38,7 +38,6 @@ from helpers import (
     their_model,
     tiny_tokenizer,
     train_here,
-    words,
     write_rows,
 )
 from objectives import feedback, task_flags
@@ -54,8 +53,11 @@ TRL |= {"output_dir": "trl", "logging_steps": 1, "save_strategy": "no", "report_
 
 def flags_of(method, model, folder=Path()):
     """KTO's desirable rows weigh so much that its baseline rises above 0."""
-    own = ["--kto.desirable-weight", 4] if method == "kto" else ["--dpo.loss", method]
-    return [*task_flags("kto" if method == "kto" else "dpo", folder), *own, "--model.name", model]
+    task, *own = {
+        "kto": ["kto", "--kto.desirable-weight", 4],
+        "regression": ["regression", "--regression.scaling", "standard"],
+    }.get(method, ["dpo", "--dpo.loss", method])
+    return [*task_flags(task, folder), *own, "--model.name", model]
 
 
 def on_our_tokens(trainer, pairs):
@@ -97,7 +99,9 @@ def test_a_loss_on_pairs_equals_trls(llama, tmp_path, loss):
     """TRL has each step in one batch. Here each pair has a pass of its own, which a mean of means would not survive."""
     adapter = save_adapter(llama, tmp_path / "sft")
     flags = [*flags_of(loss, llama), *AS_IN_TRL, "--model.adapter", adapter, "--micro-tokens", 1]
-    run = train_here(*flags, *(["--dpo.simpo-gamma", 1.5, "--dpo.label-smoothing", 0.1] if loss == "simpo" else []))
+    if loss == "simpo":
+        flags += ["--dpo.beta", 2, "--dpo.simpo-gamma", 1.5, "--dpo.label-smoothing", 0.1]
+    run = train_here(*flags)
     pairs = list(prepared(*flags).train)
     rows = [{"prompt": "a", "chosen": "b", "rejected": "c", "number": number} for number in range(len(pairs))]
     metrics = {"margin": "rewards/margins", "reward_chosen": "rewards/chosen"}
@@ -154,14 +158,6 @@ def test_orpo_has_a_finite_gradient_for_a_response_that_is_certain(llama):
     assert log_probs.grad.isfinite().all()
 
 
-def test_beta_is_the_losss_usual_one_unless_it_is_given():
-    def beta(*flags):
-        return parse(words(["--task", "dpo", *flags])).saved()["dpo"]["beta"]
-
-    assert [beta("--dpo.loss", loss) for loss in ("sigmoid", "ipo", "simpo", "orpo")] == [0.1, 0.1, 2, 0.1]
-    assert beta("--dpo.loss", "simpo", "--dpo.beta", 0.1) == 0.1
-
-
 def test_the_folder_of_a_released_command_keeps_its_name():
     assert parse(["--task", "dpo"]).folder().name.endswith("99610bc4")
     assert parse(["--task", "regression"]).folder().name.endswith("fcce2dae")
@@ -177,6 +173,7 @@ def test_settings_without_effect_and_a_changed_loss_are_noticed(llama, capsys):
     train_here(*flags, "--max-steps", 2, "--split.val", 0, "--dpo.loss", "simpo")
     said = capsys.readouterr().out
     assert "no effect" not in said
+    assert "need a larger scale. Try --dpo.beta 2." in said
     assert '--dpo.loss was "ipo", and is now "simpo"' in said
 
 
@@ -229,16 +226,8 @@ def test_kto_reads_truth_values_as_they_are_saved_and_refuses_the_rest(llama):
 def test_kto_advises_weights_that_balance_the_rows(llama, capsys):
     def said(good, bad, *more):
         rows = [{"prompt": f"cat {n}", "completion": "yes", "label": n < good} for n in range(good + bad)]
-        flags = [
-            "--task",
-            "kto",
-            "--model.name",
-            llama,
-            "--data.path",
-            write_rows("rows.jsonl", rows),
-            "--split.val",
-            0,
-        ]
+        flags = ["--task", "kto", "--model.name", llama, "--split.val", 0]
+        flags += ["--data.path", write_rows("rows.jsonl", rows)]
         run = train_here(*flags, *more, "--max-steps", 1, "--fresh", "--without", "export", "report")
         assert math.isfinite(curve(run, "loss")[0])
         return capsys.readouterr().out
@@ -262,6 +251,7 @@ LAYOUTS = {
 VARIANTS = {"lora": "", "nf4": "--quant.type nf4", "full": "--lora.r 0 --optim.lr 1e-3 --optim.eps 1e-5"}
 ON_RANKS = [(method, "nf4", layout) for method in METHODS for layout in ("ddp", "fsdp", "zero3")]
 ON_RANKS += [("kto", "full", "fsdp"), ("kto", "nf4", "split"), ("orpo", "nf4", "split")]
+ON_RANKS += [("regression", "nf4", "zero3"), ("regression", "full", "fsdp"), ("regression", "nf4", "ddp")]
 
 
 @pytest.fixture(scope="module")
@@ -290,9 +280,10 @@ def on_ranks(tmp_path_factory, talker):
 @pytest.mark.parametrize(("method", "variant", "layout"), ON_RANKS)
 def test_two_ranks_equal_one_process(on_ranks, method, variant, layout):
     run, alone = on_ranks(method, variant, layout)
-    for name in ("loss", "grad_norm", "val_loss", "val_margin", "kl", "val_kl", "nll"):
+    for name in ("loss", "grad_norm", "val_loss", "val_margin", "kl", "val_kl", "nll", "val_rmse"):
         np.testing.assert_allclose(curve(run, name), curve(alone, name), rtol=1e-4, atol=1e-5, err_msg=name)
     assert method != "kto" or max(curve(run, "kl")) > 0.01
+    assert result(run).get("head") == result(alone).get("head")
 
 
 @pytest.mark.slow

@@ -30,12 +30,6 @@ if TYPE_CHECKING:
     from loratrain.data import Batch, Step
     from loratrain.prepare.examples import Encoder, Example, Row
 
-
-class _NotGiven(float):
-    """A default that can be told from the same number as typed."""
-
-
-SIMPO_BETA = 2.0  # its rewards are means over tokens, and so far smaller than DPO's sums
 SIMPO_GAMMA = 0.5
 
 
@@ -43,9 +37,9 @@ SIMPO_GAMMA = 0.5
 class Dpo(Task):
     """Direct preference optimisation, on rows with a chosen and a rejected response."""
 
-    beta: float = limits(_NotGiven(0.1), 1e-9)
+    beta: float = limits(0.1, 1e-9)
     """How firmly the policy is held to the one that it started as. In orpo it weighs the odds ratio. In simpo it
-    scales the rewards, and there the default is 2."""
+    scales the rewards, and should be about 2."""
     label_smoothing: float = limits(0.0, 0, 0.5)
     """For sigmoid and simpo: the share of the pairs that are taken to be labelled the wrong way round."""
     loss_type: Literal["sigmoid", "ipo", "simpo", "orpo"] = field(
@@ -56,10 +50,6 @@ class Dpo(Task):
     """For simpo: by how much the chosen response's reward should exceed the rejected one's."""
 
     sequences_per_example = 2
-
-    def __post_init__(self) -> None:
-        if isinstance(self.beta, _NotGiven):
-            self.beta = SIMPO_BETA if self.loss_type == "simpo" else float(self.beta)
 
     @property
     def has_reference(self) -> bool:
@@ -119,6 +109,8 @@ class Dpo(Task):
 
         record_start(run)
         task = Path(run.config.task).stem
+        if self.loss_type == "simpo" and self.beta < 1:
+            run.log(f"warning: SimPO's rewards are means over tokens, and need a larger scale. Try --{task}.beta 2.")
         if self.simpo_gamma != SIMPO_GAMMA and self.loss_type != "simpo":
             run.log(f"notice: --{task}.simpo-gamma has no effect: it is for --{task}.loss simpo.")
         if self.label_smoothing and self.loss_type in ("ipo", "orpo"):

@@ -58,10 +58,8 @@ class Kto(Task):
         import torch
 
         reference = batch.tensor([self.reference_log_probs[id(row)] for row in batch.examples], torch.float64)
-        is_desirable = batch.tensor(
-            [row.label == DESIRABLE for row in batch.examples]
-        )  # [rows], as is all that follows
-        log_ratios = batch.totals(model(batch)) - reference
+        is_desirable = batch.tensor([row.label == DESIRABLE for row in batch.examples])
+        log_ratios = batch.totals(model(batch)) - reference  # [rows]
         gains = self.beta * (log_ratios - self.kl)
         if_desirable = self.desirable_weight * (-gains).sigmoid()
         if_undesirable = self.undesirable_weight * gains.sigmoid()
