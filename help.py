@@ -17,7 +17,7 @@ USUAL_FLAGS = """The flags that most runs need:
   --data.path FILE...      chats, prompts with responses, or text: JSONL, CSV, Parquet, a URL or a Hub data set
   --model.name NAME        a Hub id or a folder
   --output-dir FOLDER      the same command resumes the run that is there
-  --task NAME              sft, pretrain, dpo, kto, grpo, ppo, classification, regression or reward
+  --task NAME              sft, pretrain, distill, dpo, kto, grpo, ppo, classification, regression or reward
   --epochs N               or --max-steps N
   --batch-size N           rows in a step, over all ranks
   --optim.lr RATE          the peak learning rate

@@ -164,7 +164,9 @@ def _result_in(earlier: State) -> State:
 
 
 def _optimizer_in(fingerprints: dict[str, str]) -> str:
-    return f"that of the plugin {fingerprints['optimizer']}" if "optimizer" in fingerprints else "the built-in AdamW"
+    if "optimizer" in fingerprints:
+        return f"that of the plugin {fingerprints['optimizer']}"
+    return "the built-in Muon" if fingerprints.get("optim_type") == "muon" else "the built-in AdamW"
 
 
 def another_run(where: Path, what: str) -> InputError:

@@ -12,8 +12,10 @@ import pytest
 from loratrain.arguments import parse
 from loratrain.config import Config
 from loratrain.config_keys import flag, flatten
-from loratrain.help import SHOWN
+from loratrain.help import SHOWN, USUAL_FLAGS
 from loratrain.launch.cli import COMMANDS
+from loratrain.plugins import Task
+from loratrain.plugins._finding import built_in
 
 from helpers import ROOT, same_environment
 
@@ -58,6 +60,11 @@ def test_train_opens_with_the_usual_flags_and_has_all():
     text = help_of("train")
     assert listed(text)[:3] == ["--data.path", "--model.name", "--output-dir"]
     assert set(map(flag, flatten(parse([])))) - set(listed(text)) == {"--variables"}
+
+
+def test_the_usual_flags_name_every_task():
+    (line,) = (line for line in USUAL_FLAGS.splitlines() if "--task" in line)
+    assert set(built_in(Task)) <= set(re.findall(r"\w+", line))
 
 
 @pytest.mark.parametrize("name", ["train", "generate", "preview"])

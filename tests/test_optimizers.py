@@ -163,7 +163,8 @@ def test_a_released_plugin_that_steers_the_rate_still_does(flags):
 def test_resuming_with_another_optimizer_is_refused(flags, capsys):
     run = train_here(*flags("other", *using("RMSprop"), "--max-steps", 1))
     before = contents(run)
-    for other, now in (([], "the built-in AdamW"), (["--plugins", LION], "that of the plugin lion")):
+    built_in = [([], "the built-in AdamW"), (["--optim.type", "muon"], "the built-in Muon")]
+    for other, now in (*built_in, (["--plugins", LION], "that of the plugin lion")):
         with pytest.raises(InputError, match=f"optimizer differs: it was that of the plugin optimizers.*now {now}"):
             train_here(*flags("other", *other))
     assert contents(run) == before
