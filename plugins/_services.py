@@ -25,7 +25,7 @@ def require(package: str, extra: str, what: str = "") -> None:
     spec = importlib.util.find_spec(package)
     if not spec or not spec.origin:  # a folder called wandb/ is no package
         what = what or f"The {extra} plugin"
-        raise InputError(f'{what} needs {package}. In loratrain\'s checkout, run: pip install ".[{extra}]"')
+        raise InputError(f'{what} needs {package}. In loratrain\'s checkout, run: pip install -e ".[{extra}]"')
 
 
 def secret(name: str, what: str) -> str:

@@ -163,7 +163,7 @@ def test_it_is_refused_before_training(quick, flags, message, path_with):
 def test_the_missing_package_is_named(quick, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "gguf" else find(name, *rest))
-    with pytest.raises(InputError, match=r'--export.gguf needs gguf.*pip install ".\[gguf\]"'):
+    with pytest.raises(InputError, match=r'--export.gguf needs gguf.*pip install -e ".\[gguf\]"'):
         train_here(*quick, "--export.gguf", "f16")
 
 

@@ -181,7 +181,7 @@ def test_a_tracker_a_store_and_a_notifier_written_for_the_first_release_still_wo
 
 def test_a_missing_client_is_named_before_training(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "comet_ml", None)
-    with pytest.raises(InputError, match=r'needs comet_ml.*pip install "\.\[comet\]"'):
+    with pytest.raises(InputError, match=r'needs comet_ml.*pip install -e "\.\[comet\]"'):
         train_here(*tiny, "--plugins", "comet")
 
 

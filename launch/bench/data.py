@@ -120,7 +120,7 @@ def measure(bench: Data, count: int, compare: bool) -> dict[str, Any]:
 def main(argv: Sequence[str], prog: str) -> None:
     bench = tyro.cli(Data, args=argv, prog=prog)
     if not importlib.util.find_spec("trl"):
-        raise InputError('The benchmark needs trl. In the checkout, run: pip install ".[bench]"')
+        raise InputError('The benchmark needs trl. In the checkout, run: pip install -e ".[bench]"')
     if not bench.rows or min(*bench.rows, bench.repeats) < 1:
         raise InputError("--rows and --repeats must be at least 1.")
     sizes = [measure(bench, count, compare=index == 0) for index, count in enumerate(bench.rows)]

@@ -41,7 +41,7 @@ class Generate:
 def main(argv: Sequence[str], prog: str) -> None:
     bench = tyro.cli(Generate, args=argv, prog=prog)
     if not importlib.util.find_spec("transformers"):
-        raise InputError('The benchmark needs transformers. In the checkout, run: pip install ".[bench]"')
+        raise InputError('The benchmark needs transformers. In the checkout, run: pip install -e ".[bench]"')
     import transformers
 
     config: Config = parse(["--model.name", bench.model, "--data.path", bench.data])

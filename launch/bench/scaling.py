@@ -100,7 +100,7 @@ def _draw(axes: Any, rows: list[dict[str, Any]], key: str, label: str) -> None:
 def main(argv: Sequence[str], prog: str) -> None:
     bench = tyro.cli(Scaling, args=argv, prog=prog)
     if not importlib.util.find_spec("matplotlib"):
-        raise InputError('The plot needs matplotlib. In the checkout, run: pip install ".[bench]"')
+        raise InputError('The plot needs matplotlib. In the checkout, run: pip install -e ".[bench]"')
     if not bench.ranks or not bench.backends or min(*bench.ranks, bench.repeats) < 1:
         raise InputError("--ranks and --backends need a value each, and --ranks and --repeats must be at least 1.")
     if bench.output.suffix not in (".png", ".svg", ".pdf") or not bench.output.parent.is_dir():

@@ -271,7 +271,7 @@ def table(figures: dict[str, Any]) -> str:
 def require_peers() -> None:
     for package in ("transformers", "peft", "trl"):
         if not importlib.util.find_spec(package):
-            raise InputError(f'The benchmark needs {package}. In the checkout, run: pip install ".[bench]"')
+            raise InputError(f'The benchmark needs {package}. In the checkout, run: pip install -e ".[bench]"')
 
 
 def main(argv: Sequence[str], prog: str) -> None:

@@ -31,7 +31,7 @@ class Transformers(Plugin):
 
     def build_model(self, run: Run) -> torch.nn.Module:
         if not importlib.util.find_spec("transformers"):
-            raise InputError('This plugin needs transformers. In the checkout, run: pip install ".[transformers]"')
+            raise InputError('This plugin needs transformers. In the checkout, run: pip install -e ".[transformers]"')
         from loratrain.plugins.transformers._foreign import Foreign, adopt_tables
         from loratrain.plugins.transformers._layout import Layout
         from loratrain.pretrained.weights import mapped, weight_files
