@@ -10,13 +10,13 @@ FEW_TOKENS = 16  # up to here, as in generation, a product waits for memory and 
 FEW_FOR_ONEDNN = range(5, 65)  # tokens. In fp32, it reads W as it lies, where MKL would first copy it into panels
 
 _CPU = torch.cpu.get_capabilities()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # oneDNN also says yes where it would emulate bf16, and says no where ONEDNN_MAX_CPU_ISA hides the instructions.
 CPU_HAS_BF16 = bool(
-    (_CPU.get("avx512_bf16") or _CPU.get("amx_bf16")) and _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    (_CPU.get("avx512_bf16") or _CPU.get("amx_bf16")) and HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 )
 # MKL, which torch takes for fp32, uses no AVX-512 on AMD's processors. Only those have SSE4a.
-ONEDNN_FOR_FP32 = bool(_CPU.get("sse4a") and _CPU.get("avx512_f") and _HAS_ONEDNN)
+ONEDNN_FOR_FP32 = bool(_CPU.get("sse4a") and _CPU.get("avx512_f") and HAS_ONEDNN)
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -41,7 +41,7 @@ def _own(y: Tensor) -> Tensor:
 def _weight_first(x: Tensor, weight: Tensor) -> Tensor | None:
     """(W xᵀ)ᵀ, or None if x has too many tokens for that to pay."""
     tokens = x.shape[0]
-    if tokens in FEW_FOR_ONEDNN and x.dtype == torch.float32 and _HAS_ONEDNN and not torch.is_grad_enabled():
+    if tokens in FEW_FOR_ONEDNN and x.dtype == torch.float32 and HAS_ONEDNN and not torch.is_grad_enabled():
         transposed: Tensor = torch.ops.mkldnn._linear_pointwise.default(weight, x, None, "none", [], "")
         return transposed.T
     if tokens > FEW_TOKENS:

@@ -67,7 +67,7 @@ class Speaker:
         run = self.run
         prompts = [self.encode(chat) for chat in conversations]
         stop = self.encoder.stop_tokens()
-        with model_for(run, len(prompts), max(map(len, prompts), default=0) + config.max_tokens) as model:
+        with model_for(run, len(prompts), max(map(len, prompts), default=0), config.max_tokens) as model:
             yield from generate(
                 model, run.architecture, prompts, config.max_tokens, stop, run.device, config.temperature, config.top_p
             )

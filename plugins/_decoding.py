@@ -8,13 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from loratrain import fused
 from loratrain.backends.ranks import max_over_ranks
 from loratrain.fused.frozen import FrozenLinear
+from loratrain.fused.merged import MergedProject
+from loratrain.fused.products import HAS_ONEDNN
+from loratrain.layers.sublayer import FP32_BYTES, Sublayer
+from loratrain.lora import Linear
 from loratrain.plugins import Run
 from loratrain.plugins.cuda_graphs._tokens import TokenReplayer
 from loratrain.plugins.memory import free_bytes
 
 SPARE_SHARE = 0.7  # of the memory that the cache leaves free. The rest is for the passes
+TOKENS_TO_MERGE = 12  # a shorter answer does not repay merging the weights
 GRAPH_DEVICE = "cuda"
 GRAPHS = "sampling_graphs"  # in run.result["chosen"]: False once one has failed
 
@@ -28,12 +34,12 @@ def cache_bytes(run: Run, rows: int, longest: int) -> int:
 
 
 @contextlib.contextmanager
-def model_for(run: Run, rows: int, longest: int) -> Iterator[nn.Module]:
+def model_for(run: Run, rows: int, longest_prompt: int, max_tokens: int) -> Iterator[nn.Module]:
     """For one `Decoding`, of so many rows at a time. All ranks must call this."""
     if not run.config.speed.fused:
         yield run.model
         return
-    spare = int(SPARE_SHARE * (free_bytes(run) - cache_bytes(run, rows, longest)))
+    spare = int(SPARE_SHARE * (free_bytes(run) - cache_bytes(run, rows, longest_prompt + max_tokens)))
     with contextlib.ExitStack() as undo:
         if run.backend and run.base_shards > 1:
             spare = -max_over_ranks([-spare])[0]  # the ranks must decide alike
@@ -42,14 +48,31 @@ def model_for(run: Run, rows: int, longest: int) -> Iterator[nn.Module]:
                 spare -= needed
                 run.backend.keep_gathered(True)
                 undo.callback(run.backend.keep_gathered, False)
-        _spare_dequantising(run, spare, undo)
 
         model = run.model
+        sublayers = _mergeable(run) if max_tokens >= TOKENS_TO_MERGE else []
+        needed = FP32_BYTES * sum(layer.in_features * layer.out_features for layer in _linears(sublayers))
+        if 0 < needed <= spare:
+            spare -= needed
+            model = _Merged(model, sublayers)
+        _spare_dequantising(run, spare, undo)
         if run.result.get("chosen", {}).get("compile"):
             model = _Uncompiled(model)
         if can_replay(run):
             model = TokenReplayer(model, run.dtype, lambda reason: _give_up_graphs(run, reason))
         yield model
+
+
+def _mergeable(run: Run) -> list[Sublayer]:
+    """Those in which no plugin has changed a layer, and that multiply in fp32 on a CPU."""
+    if run.device.type != "cpu" or run.dtype != torch.float32 or not HAS_ONEDNN or run.config.deterministic:
+        return []
+    fusing = [part for part in run.model.modules() if isinstance(part, Sublayer) and part.project is fused.project]
+    return [part for part in fusing if all(layer.compute_dtype in (None, run.dtype) for layer in part.linears())]
+
+
+def _linears(sublayers: list[Sublayer]) -> set[Linear]:
+    return {layer for sublayer in sublayers for layer in sublayer.linears()}
 
 
 def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> None:
@@ -83,6 +106,26 @@ def can_replay(run: Run) -> bool:
 def _give_up_graphs(run: Run, reason: str) -> None:
     run.result.setdefault("chosen", {})[GRAPHS] = False
     print(f"notice: a CUDA graph failed its check: {reason}. Sampling goes on without them.", file=sys.stderr)
+
+
+class _Merged(nn.Module):
+    """The sublayers get their own products back after each pass, so that nothing else can meet stale weights."""
+
+    def __init__(self, model: nn.Module, sublayers: list[Sublayer]) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+        self.sublayers = sublayers
+        self.project = MergedProject()
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        for sublayer in self.sublayers:
+            sublayer.project = self.project
+        try:
+            return self.model(*inputs, **named)
+        finally:
+            for sublayer in self.sublayers:
+                sublayer.project = fused.project
 
 
 class _Uncompiled(nn.Module):

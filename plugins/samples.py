@@ -49,7 +49,7 @@ class Samples(Plugin):
         prompts = [encoder.prompt([{"role": "user", "content": text}], self.system) for text in self.prompts]
         answers: list[list[int]] = [[] for _ in prompts]
         stop_tokens = encoder.stop_tokens()
-        with model_for(run, len(prompts), max(map(len, prompts)) + self.max_tokens) as model:
+        with model_for(run, len(prompts), max(map(len, prompts)), self.max_tokens) as model:
             for row, token in generate(model, run.architecture, prompts, self.max_tokens, stop_tokens, run.device):
                 answers[row].append(token)
                 run.passes_done += 1

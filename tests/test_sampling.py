@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from loratrain import sampling
+from loratrain import fused, sampling
 from loratrain.config import Config
 from loratrain.fused import frozen
 from loratrain.layers import Attention
@@ -92,6 +93,37 @@ def test_the_entropy_is_that_of_the_sampled_distribution():
     expected = torch.distributions.Categorical(logits=logits / 0.7).entropy()
     torch.testing.assert_close(sampling.entropy(logits, 0.7), expected)
     assert sampling.entropy(logits, 0).tolist() == [0, 0, 0]
+
+
+# --- Merged weights ---
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama", {"use_dora": True}), ("qwen2", {}), ("gpt2", {}), ("qwen3_5", {}), ("lfm2", {})],
+)
+def test_merged_weights_give_the_same_logits_and_leave_the_model_as_it_was(models, tmp_path, name, options):
+    adapter = save_adapter(models(name), tmp_path, **options) if name != "qwen3_5" else None
+    model, prompts = our_model(models(name), adapter, nf4=name == "llama").eval(), prompts_in_groups(2, [9, 4])
+    expected = decoded(model, model.shape, prompts)[1]
+    sublayers = [sublayer for block in model.blocks for sublayer in block.sublayers()]
+    merged = _decoding._Merged(model, sublayers)
+    assert_close(decoded(merged, model.shape, prompts)[1], expected)
+    assert len(merged.project.joined) == 2 * len(sublayers)
+    assert all(sublayer.project is fused.project for sublayer in sublayers)
+
+
+def test_each_rollout_merges_the_adapter_as_it_is_then(talker, monkeypatch):
+    flags = [*task_flags("grpo"), "--model.name", talker, "--grpo.passes", 1, "--max-steps", 3, "--optim.lr", 3e-2]
+    made = mock.Mock(wraps=_decoding._Merged)
+    monkeypatch.setattr(_decoding, "_Merged", made)
+    merged = train_here(*flags, "--output-dir", "merged")
+    assert made.call_count == 3 + 2  # rollouts and validations
+    monkeypatch.setattr(_decoding, "TOKENS_TO_MERGE", 99)
+    apart = train_here(*flags, "--output-dir", "apart")
+    assert made.call_count == 5
+    for name in ("entropy", "val_entropy", "grad_norm"):
+        np.testing.assert_allclose(curve(merged, name), curve(apart, name), rtol=1e-4)
 
 
 # --- Quantised weights ---

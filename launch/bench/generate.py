@@ -53,7 +53,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     def ours(prompts: _Texts) -> _Texts:
         answers: _Texts = [[] for _ in prompts]
-        with model_for(run, len(prompts), max(map(len, prompts)) + bench.tokens) as model:
+        with model_for(run, len(prompts), max(map(len, prompts)), bench.tokens) as model:
             for row, token in generate(model, run.architecture, prompts, bench.tokens, (), run.device):
                 answers[row].append(token)
         return answers

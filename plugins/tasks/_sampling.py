@@ -74,13 +74,13 @@ def answers(
 
     rows = [prompt.tokens.tolist() for prompt in prompts]
     max_tokens = max_tokens or [draws.shape[1]] * len(prompts)
-    longest = max(map(len, rows), default=0) + draws.shape[1]
+    longest = max(map(len, rows), default=0)
     stop_tokens = run.dataset.encoder.stop_tokens()
     prompt_tokens = prompt_tokens or PASSES_OF_PROMPTS * run.micro_tokens
     filler = data.pack([Example(np.zeros(1, np.int32), np.zeros(1, bool))]).to(run.device)
 
     run.model.eval()
-    with _decoding.model_for(run, min(at_a_time, len(rows)), longest) as model:
+    with _decoding.model_for(run, min(at_a_time, len(rows)), longest, max(max_tokens, default=0)) as model:
         decoding = Decoding(
             model, run.architecture, rows, max_tokens, stop_tokens, run.device, choose, at_a_time, prompt_tokens
         )
