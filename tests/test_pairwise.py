@@ -1,9 +1,7 @@
 """Every pair of choices meets in some run. Each run trains, and equals one plain process where that is promised."""
 
-import itertools
 import json
 import math
-import random
 import re
 import sys
 
@@ -12,106 +10,104 @@ import pytest
 
 from loratrain import InputError
 
+import gguf_models
 import helpers
+import pairs
 from helpers import MISHAP, ROOT, curve, result
 from objectives import task_flags
+from pairs import CHOICES, REFUSED, TASKS
 
-CHOICES = {
-    "backend": ["ddp", "fsdp", "zero1", "zero2", "zero3"],
-    "ranks": [1, 2, 3],
-    "task": ["sft", "pretrain", "dpo", "grpo", "ppo", "classification", "regression", "reward"],
-    "quant": ["none", "nf4", "fp4", "int8"],
-    "precision": ["fp32", "bf16", "fp16"],
-    "family": ["llama", "qwen2", "qwen3", "mistral", "gemma3", "phi4", "gpt2", "neox"],
-    "weights": ["lora", "full"],
-    "dropout": [0, 0.1],
-    "checkpointed": [0, "all"],
-    "tile": [0, 32],
-    "compile": ["off", "on"],
-    "stream": [False, True],
-    "resume": [False, True],
-}
-PROMISED = {"precision": ["fp32"], "dropout": [0], "stream": [False]}
-PROMISED["task"] = [task for task in CHOICES["task"] if task not in ("grpo", "ppo")]
-# Each is a row of the table in docs/limits.md.
-REFUSED = [({"weights": "full", "quant": kind}, "so none can be quantised") for kind in CHOICES["quant"][1:]]
 STEPS = 4
-
-
-def is_allowed(case):
-    return not any(pair.items() <= case.items() for pair, _ in REFUSED)
-
-
-def pairs_of(case):
-    return set(itertools.combinations(case.items(), 2))
-
-
-def covering(choices, seed):
-    """Greedily: each case starts from a pair that has not met, and is the best of a few completions."""
-    chance, cases = random.Random(seed), []
-    items = [(name, value) for name, values in choices.items() for value in values]
-    unmet = {(a, b) for a, b in itertools.combinations(items, 2) if a[0] != b[0] and is_allowed(dict([a, b]))}
-    while unmet:
-        start = dict(min(unmet, key=repr))
-        tries = ({name: start.get(name, chance.choice(x)) for name, x in choices.items()} for _ in range(300))
-        cases.append(max(filter(is_allowed, tries), key=lambda case: len(pairs_of(case) & unmet)))
-        unmet -= pairs_of(cases[-1])
-    return cases
-
-
-def is_promised(case):
-    return all(case[name] in values for name, values in PROMISED.items())
+CHEAPEST = {name: values[0] for name, values in CHOICES.items()}
+LAYOUT = ["ranks", "backend", "kernels", "checkpointed", "tiled", "split", "compiled", "resume"]
+FLAGS = {  # for a choice that is on, or by its value
+    "weights": {"dora": "--lora.dora", "plus": "--lora.plus 4", "full": "--lora.r 0"},
+    "kernels": {"reference": "--speed.no-fused", "triton": "--speed.kernels triton"},
+    "export": {"model": "--export.what both", "gguf": "--export.gguf f16", "gguf-adapter": "--export.gguf adapter"},
+    "family": {"neox": "--plugins transformers"},
+    "dropout": {True: "--lora.dropout 0.1"},
+    "checkpointed": {True: "--checkpoint-layers all"},
+    "tiled": {True: "--tile-tokens 32"},
+    "split": {True: "--context-parallel 2"},
+    "extended": {True: "--model.rope-factor 2"},
+    "compiled": {True: "--compile.mode on --compile.backend aot_eager"},
+    "stream": {True: "--data.stream"},
+}
+EXPORTED = {"model": "model/config.json", "gguf": "gguf/model-f16.gguf", "gguf-adapter": "gguf/adapter.gguf"}
 
 
 def name_of(case):
-    return "-".join(name if value is True else str(value) for name, value in case.items() if value is not False)
+    chosen = {name: value for name, value in case.items() if value != CHEAPEST[name] or name in ("task", "family")}
+    return "-".join(name if value is True else str(value) for name, value in chosen.items())
 
 
 class Runs:
-    def __init__(self, folder, models, chats):
-        self.folder, self.models, self.chats, self.logs = folder, models, chats, {}
+    def __init__(self, folder):
+        self.folder, self.logs = folder, {}
         zero3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
         (folder / "zero3.json").write_text(json.dumps(zero3))
 
+    def model(self, name):
+        if not (self.folder / name).exists():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(helpers, "MODELS", gguf_models.CONFIGS)
+                helpers.save_model(name, self.folder / name)
+        return self.folder / name
+
+    def data_flags(self, task, is_mixed):
+        if task in ("sft", "pretrain"):
+            path = helpers.write_rows(self.folder / "chats.jsonl", helpers.uneven_chats(24))
+            flags = ["--task", task, "--data.path", path, "--data.max-length", 100, "--split.val", 0.2]
+        else:
+            flags = [*task_flags(task, self.folder), "--data.max-length", 512]  # the teacher reads fewer than some
+        if not is_mixed:
+            return flags
+        path = flags[flags.index("--data.path") + 1]
+        other = self.folder / f"other-{task}.jsonl"
+        other.write_text(path.read_text().replace("cat", "big cat").replace("dog", "old dog"))
+        return [*flags, "--data.path", path, other, "--data.weights", 2, 1]
+
     def flags(self, case, output):
-        flags = ["--task", case["task"], "--data.path", self.chats, "--data.max-length", 100, "--batch-size", 4]
-        flags = flags if case["task"] in ("sft", "pretrain") else task_flags(case["task"], self.folder)
-        flags += ["--model.name", self.models(case["family"]), "--output-dir", self.folder / output]
-        flags += f"--max-steps {STEPS} --optim.lr 1e-3 --optim.eps 1e-5 --micro-tokens 120".split()
-        flags += ["--quant.type", case["quant"], "--precision", case["precision"], "--lora.dropout", case["dropout"]]
-        flags += ["--lora.r", 4 * (case["weights"] == "lora"), "--checkpoint-layers", case["checkpointed"]]
-        flags += ["--compile.mode", case["compile"], "--compile.backend", "aot_eager", f"data.stream={case['stream']}"]
-        flags += ["--tile-tokens", case["tile"]]
-        flags += ["--plugins", "transformers"] * (case["family"] == "neox")
+        task, more = TASKS[case["task"]]
+        flags = [*self.data_flags(task, case["mixed"]), *more.split()]
+        flags += ["--model.name", self.model(case["family"]), "--output-dir", self.folder / output]
+        flags += f"--max-steps {STEPS} --batch-size 4 --lora.r 4 --micro-tokens 120".split()
+        flags += ["--optim.type", case["optimizer"], "--optim.lr", 1e-3, "--optim.eps", 1e-5]
+        flags += ["--quant.type", case["quant"], "--precision", case["precision"]]
+        for name, by_value in FLAGS.items():
+            flags += by_value.get(case[name], "").split()
         if case["backend"] == "zero3":
             return [*flags, "--backend", "deepspeed", "--deepspeed.config", self.folder / "zero3.json"]
         backend, stage = re.fullmatch(r"(\D+)(\d?)", case["backend"]).groups()
         return [*flags, "--backend", backend.replace("zero", "deepspeed"), *["--deepspeed.stage", stage] * bool(stage)]
+
+    def launch(self, ranks, script, plan):
+        (self.folder / "plan.json").write_text(json.dumps(list(map(helpers.words, plan))))
+        start = [*helpers.TORCHRUN, ranks] if ranks > 1 else [sys.executable]
+        return helpers.launch(*start, ROOT / "tests" / script, self.folder / "plan.json").stdout
+
+    def has_finished(self, name):
+        return (self.folder / name / "result.json").exists() and result(self.folder / name)["status"] == "finished"
 
     def train(self, cases):
         """Many in one launch. After a failure, the rest get another."""
         for ranks in CHOICES["ranks"]:
             waiting = [case for case in cases if case["ranks"] == ranks]
             while waiting:
-                plan = []
-                for case in waiting:
+                plan, launched = [], waiting[:40]  # more might pass a launch's time limit
+                for case in launched:
                     flags = self.flags(case, name_of(case))
                     plan += [[*flags, "--plugins", MISHAP, "--mishap.step", 3]] * case["resume"] + [flags]
-                (self.folder / "plan.json").write_text(json.dumps(list(map(helpers.words, plan))))
-                start = [*helpers.TORCHRUN, ranks] if ranks > 1 else [sys.executable]
-                log = helpers.launch(*start, ROOT / "tests" / "many_runs.py", self.folder / "plan.json").stdout
-                while waiting:
-                    self.logs[name := name_of(waiting.pop(0))] = log
-                    if not (self.folder / name / "result.json").exists() or result(self.folder / name)["step"] < STEPS:
+                log = self.launch(ranks, "many_runs.py", plan)
+                for case in launched:
+                    self.logs[name_of(waiting.pop(0))] = log
+                    if not self.has_finished(name_of(case)):
                         break
 
 
-CASES = list({name_of(case): case for case in covering(CHOICES, 0) + covering(CHOICES | PROMISED, 1)}.values())
-
-
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, models, chats):
-    return Runs(tmp_path_factory.mktemp("pairwise"), models, chats)
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("pairwise"))
 
 
 @pytest.fixture(scope="module")
@@ -119,29 +115,52 @@ def trained(runs, request):
     runs.train([item.callspec.params["case"] for item in request.session.items if "trained" in item.fixturenames])
 
 
+def test_every_pair_meets_or_is_refused():
+    met = set().union(*map(pairs.pairs_of, pairs.cases()))
+    refused = {frozenset(pair.items()) for pair, _ in REFUSED}
+    sizes = list(map(len, CHOICES.values()))
+    assert not met & refused
+    assert len(met | refused) == (sum(sizes) ** 2 - sum(size**2 for size in sizes)) // 2
+
+
 @pytest.mark.soak
-@pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.parametrize("case", pairs.cases(), ids=name_of)
 def test_it_trains(runs, trained, case):
     run, log = runs.folder / name_of(case), runs.logs[name_of(case)]
-    assert (run / "result.json").exists(), log[-6000:]
-    assert (result(run)["status"], len(curve(run, "loss"))) == ("finished", STEPS), log[-6000:]
+    assert runs.has_finished(name_of(case)), log[-6000:]
+    assert len(curve(run, "loss")) == STEPS
     assert (f"Resuming from {run}/" in log) == case["resume"]
     assert all(math.isfinite(loss) for loss in curve(run, "loss") + curve(run, "val_loss"))
     assert all(weights.isfinite().all() for weights in helpers.adapter_weights(run).values())
+    assert case["export"] == "adapter" or (run / EXPORTED[case["export"]]).exists()
     if case["precision"] != "fp16":  # whose first steps may all go to finding the loss scale
         assert None not in curve(run, "grad_norm")
         assert any(curve(run, "grad_norm"))
-    if is_promised(case):
-        plain = case | {"backend": "ddp", "checkpointed": 0, "tile": 0, "compile": "off"}
-        alone = helpers.train_here(*runs.flags(plain, f"plain-{name_of(case)}"), "--micro-tokens", 9999)
+    plain = case | {name: CHEAPEST[name] for name in LAYOUT}
+    if pairs.is_promised(case) and plain != case:
+        flags = runs.flags(plain | {"export": "adapter"}, f"plain-{name_of(case)}")
+        alone = helpers.train_here(*flags, "--micro-tokens", 9999)
         for name in ("loss", "grad_norm", "val_loss", "tokens"):
             np.testing.assert_allclose(curve(run, name), curve(alone, name), rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize(("pair", "reason"), REFUSED)
-def test_what_is_left_out_is_refused_at_the_start_and_documented(runs, pair, reason):
-    case = {name: values[0] for name, values in CHOICES.items()} | pair
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", CHOICES["ranks"][:2])
+def test_what_is_left_out_is_refused_before_the_weights_load(runs, ranks):
+    cases = [(CHEAPEST | {"ranks": 2 if "split" in pair else 1} | pair, reason) for pair, reason in REFUSED]
+    cases = [(case, reason) for case, reason in cases if case["ranks"] == ranks]
+    log = runs.launch(ranks, "refusals.py", [runs.flags(case, "refused") for case, _ in cases])
+    said = re.findall(r"^Refused: (.*)", log, re.MULTILINE)
+    assert len(said) == len(cases), log[-6000:]
+    wrong = [(name_of(case), text) for (case, reason), text in zip(cases, said, strict=True) if reason not in text]
+    assert not wrong
+    assert not (runs.folder / "refused" / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("quant", CHOICES["quant"][1:])
+def test_quantising_all_trained_weights_is_refused_at_the_start_and_documented(runs, quant):
+    reason = "so none can be quantised"
     with pytest.raises(InputError, match=reason):
-        helpers.train_here(*runs.flags(case, "refused"))
-    assert not (runs.folder / "refused").exists()
+        helpers.train_here(*runs.flags(CHEAPEST | {"weights": "full", "quant": quant}, "quantised"))
+    assert not (runs.folder / "quantised").exists()
     assert reason in (ROOT / "docs" / "limits.md").read_text()
