@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
-from unittest import mock
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
