@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 COUNT = "answers with "  # before a metric's name: how many answers of an evaluation have a value for it
 
 
-def by_name(samples: list[Example]) -> dict[str, np.ndarray]:
+def by_name(samples: Sequence[Example]) -> dict[str, np.ndarray]:
     """Each is [answers], and NaN where an answer has no such value."""
     rows = [sample.row or {} for sample in samples]
     return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
