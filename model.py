@@ -162,7 +162,9 @@ class Decoder(nn.Module):
         With `read`, what that makes of the head's lazy logits.
         """
         if batch.shard is not None:  # other ranks compute the rest of it
-            return batch.shard.gather(batch, self.forward(batch.shard.own_part(batch), logits, read=read))
+            own = batch.shard.own_part(batch)
+            outputs = self.forward(own, read=read) if read else self.forward(own, logits)  # a subclass may lack `read`
+            return batch.shard.gather(batch, outputs)
         x = self.embed(batch)  # [T, width]
         x = self.through_blocks(x, batch, cache)  # [S, width]
         x = self.norm(x)

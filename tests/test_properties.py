@@ -101,6 +101,8 @@ def value_for(chance, kind, spec):
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Literal:
         return chance.choice(members)
+    if origin is tuple and members[0] is float:
+        return tuple(chance.uniform(0.1, 9) for _ in range(chance.randint(1, 3)))
     if origin is tuple:
         return tuple(chance.choices(WORDS, k=chance.randint(1, 3)))
     if members:
@@ -118,12 +120,12 @@ def test_flags_words_yaml_and_the_saved_file_all_give_the_same_settings(seed):
     wanted = {key: value_for(chance, kind, spec) for key, kind, spec in chance.sample(known, 25)}
     flags, words = [], []
     for key, value in wanted.items():
-        words.append(f"{key}=[{','.join(value)}]" if isinstance(value, tuple) else f"{key}={value}")
+        words.append(f"{key}=[{','.join(map(str, value))}]" if isinstance(value, tuple) else f"{key}={value}")
         section, dot, name = key.rpartition(".")
         if isinstance(value, bool):
             flags.append(flag(f"{section}{dot}{'' if value else 'no_'}{name}"))
         else:
-            flags += [flag(key), *(value if isinstance(value, tuple) else [str(value)])]
+            flags += [flag(key), *map(str, value if isinstance(value, tuple) else [value])]
     Path("given.yaml").write_text(yaml.safe_dump(wanted))
     Path("saved.yaml").write_text(yaml.safe_dump(config.parse(flags).saved()))
     for argv in (flags, words, ["--config", "given.yaml"], ["--config", "saved.yaml"]):

@@ -78,7 +78,11 @@ def pass_sizes(run: Run, prefix: int) -> list[int]:
 
 
 def auto_pass_sizes(run: Run, prefix: int) -> list[int]:
-    largest = max(full_speed_tokens(run), 4 * prefix)  # every pass computes a shared prefix again
+    usual = full_speed_tokens(run)
+    samples, answer_tokens = run.task.growth
+    if samples > 1 and samples * answer_tokens >= usual:  # a group in two passes would compute its prompt twice
+        usual *= 2
+    largest = max(usual, 4 * prefix)  # every pass computes a shared prefix again
     return _halving(largest, 1024 if run.device.type == "cuda" else 256)
 
 

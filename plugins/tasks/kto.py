@@ -37,7 +37,7 @@ GREATEST_RATIO = 4 / 3
 
 @dataclass
 class Kto(Task):
-    """Kahneman-Tversky optimisation, on rows with a prompt, a completion, and a label that is true or false."""
+    """Kahneman-Tversky optimisation, on rows with a prompt, a completion and a true or false label."""
 
     beta: float = limits(0.1, 1e-9)
     """How firmly the policy is held to the one that it started as."""
