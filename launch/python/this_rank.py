@@ -10,7 +10,7 @@ from loratrain.config import Config
 from loratrain.launch.python.outcome import Outcome, interruption
 from loratrain.plugins import Run
 
-HOLD_THE_MODEL = ("model", "own_weights", "get_weights", "set_weights", "end", "loader")  # the last, a process group
+HOLD_THE_MODEL = ("model", "backend", "own_weights", "get_weights", "set_weights", "end", "loader")  # or a group
 
 
 def run_to_the_end(config: Config, store: dist.Store, owns_process: bool) -> Outcome:
