@@ -1,4 +1,4 @@
-"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024): completions that are desirable or not, with no pairs.
+"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024): good and bad completions, unpaired.
 
     gain = beta * (log policy(y | x) - log reference(y | x) - KL)
     loss = weight * sigmoid(-gain) for a desirable completion, and weight * sigmoid(gain) for an undesirable one
