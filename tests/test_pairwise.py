@@ -137,8 +137,6 @@ def test_it_trains(runs, trained, case):
         assert None not in curve(run, "grad_norm")
         assert any(curve(run, "grad_norm"))
     plain = case | {name: CHEAPEST[name] for name in LAYOUT}
-    if case["optimizer"] == "muon":  # which magnifies the rounding in which kernels differ: see docs/limits.md
-        plain["kernels"] = case["kernels"]
     if pairs.is_promised(case) and plain != case:
         flags = runs.flags(plain | {"export": "adapter"}, f"plain-{name_of(case)}")
         alone = helpers.train_here(*flags, "--micro-tokens", 9999)
