@@ -17,6 +17,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from loratrain.prepare.examples import Example
 
+MIN_SHARED_TOKENS = 8  # a shorter prefix saves less than its bookkeeping costs
+
 
 @dataclass
 class Documents:

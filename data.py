@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from loratrain.batch import MIN_SHARED_TOKENS as MIN_SHARED_TOKENS
 from loratrain.batch import Batch as Batch
 from loratrain.batch import Documents as Documents
 from loratrain.batch import concatenate
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from loratrain.prepare.mixed_stream import MixedStream
     from loratrain.prepare.stream import Offer, Position, Stream
 
-MIN_SHARED_TOKENS = 8  # a shorter prefix saves less than its bookkeeping costs
 EVALUATION_ROWS = 256  # planned at a time
 
 

@@ -1,6 +1,7 @@
 """Decoding: from prompts to new tokens, greedily or by sampling."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loratrain import InputError
-from loratrain.batch import Batch, Documents
+from loratrain.batch import MIN_SHARED_TOKENS, Batch, Documents
 from loratrain.layers.cache import KeyValueCache
 from loratrain.layers.group_cache import GroupCache
 from loratrain.model import Architecture
@@ -170,7 +171,9 @@ class Decoding:
         lengths = [len(prompt) for prompt in prompts]
         places = {number: place for place, group in enumerate(groups) for number in group}
         cache = KeyValueCache(max(lengths) if self.shares_prompts else min(max(self.ends), self.shape.max_positions))
-        logits = self.model(_batch_of(prompts, lengths).to(self.device), logits=True, cache=cache)
+        prefix = _common_prefix(prompts) if self.shape.can_share_prefix(max(lengths)) else 0
+        batch = _batch_after_prefix(prompts, prefix) if prefix else _batch_of(prompts, lengths)
+        logits = self.model(batch.to(self.device), logits=True, cache=cache)
 
         if self.shares_prompts:
             room = min(self.longest_answer, self.shape.max_positions)
@@ -214,6 +217,27 @@ def _check_lengths(prompts: Sequence[list[int]], shape: Architecture) -> None:
             raise InputError(
                 f"A prompt has {len(prompt):,} tokens, and the model takes 1 to {shape.max_positions:,}.{remedy}"
             )
+
+
+def _common_prefix(prompts: Sequence[list[int]]) -> int:
+    """How many tokens open all of them, short of any one's last. 0 if those are too few to be worth sharing."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    length = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+    return length if len(prompts) > 1 and length >= MIN_SHARED_TOKENS else 0
+
+
+def _batch_after_prefix(prompts: Sequence[list[int]], prefix: int) -> Batch:
+    """The prefix once, and then the rest of each prompt."""
+    lengths = torch.tensor([len(prompt) for prompt in prompts])
+    rests = _batch_of([prompt[prefix:] for prompt in prompts], lengths.tolist())
+    return Batch(
+        tokens=torch.cat([torch.tensor(prompts[0][:prefix]), rests.tokens]),
+        positions=torch.cat([torch.arange(prefix), rests.positions]),
+        documents=Documents.after_prefix(prefix, rests.documents.lengths),
+        scored=rests.scored + prefix,
+        targets=rests.targets,
+        owners=torch.repeat_interleave(lengths),  # here, of every key that the cache keeps
+    )
 
 
 def _batch_of(new_tokens: Sequence[Sequence[int]], lengths: list[int]) -> Batch:

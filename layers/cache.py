@@ -1,6 +1,7 @@
 """What decoding keeps of the tokens that it has read.
 
-A first pass reads whole prompts into an empty cache, and each later one a single token of each row.
+A first pass reads whole prompts into an empty cache, and each later one a single token of each row. A prefix that the
+prompts share is the first pass's first document, and every row gets a copy of its keys.
 Shapes: R rows, D values in a head, and H heads that share a key.
 """
 
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loratrain.batch import Batch
-from loratrain.fused.attention import Attend, softmax_with_sinks
+from loratrain.fused.attention import Attend, attend_packed, softmax_with_sinks
 from loratrain.fused.products import fp32_scores
 
 
@@ -42,9 +43,16 @@ class KeyValueCache:
         """Keeps k and v. `attention` is for whole prompts."""
         if layer in self.layers:
             return self.next_token(batch, window)(layer, q, k, v, sinks)
-        self.layers[layer] = k.new_zeros(2, len(batch.documents.lengths), k.shape[1], self.length, k.shape[2])
-        self._write(layer, batch.owners, batch.positions, k, v)
-        return attention(q, k, v) if sinks is None else attention(q, k, v, sinks=sinks)
+        documents = batch.documents
+        rows = len(documents.lengths)
+        kept: slice | Tensor = slice(None)
+        if documents.key_index is not None:
+            rows -= 1
+            kept = documents.key_index[documents.lengths[0] :]
+        self.layers[layer] = k.new_zeros(2, rows, k.shape[1], self.length, k.shape[2])
+        self._write(layer, batch.owners, batch.positions[kept], k[kept], v[kept])
+        options = {} if sinks is None else {"sinks": sinks}
+        return attend_packed(attention, documents, q, k, v, **options)
 
     def next_token(self, batch: Batch, window: int) -> Callable[..., Tensor]:
         """Attention for one more token of each row, as a function of a layer's number, q, k and v."""

@@ -39,7 +39,7 @@ class BorrowingAttention(Attention):
     def bind(self, context: Context, layer: int) -> Attend:
         """It caches nothing. Whole prompts need no cache, and each later token reads the lender's."""
         documents = context.batch.documents
-        if documents.lengths == documents.key_lengths:
+        if documents.lengths == documents.key_lengths or documents.key_index is not None:
             context = dataclasses.replace(context, cache=None)
         return super().bind(context, self.lender)
 

@@ -1,8 +1,9 @@
 """A run's model, set up for decoding: what a pass would gather or dequantise again is kept, where memory is free."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,13 +52,16 @@ def model_for(run: Run, rows: int, longest_prompt: int, max_tokens: int) -> Iter
 
         model = run.model
         sublayers = _mergeable(run) if max_tokens >= TOKENS_TO_MERGE else []
-        needed = FP32_BYTES * sum(layer.in_features * layer.out_features for layer in _linears(sublayers))
+        merged = {layer for sublayer in sublayers for layer in sublayer.linears()}
+        needed = FP32_BYTES * sum(layer.in_features * layer.out_features for layer in merged)
         if 0 < needed <= spare:
             spare -= needed
-            model = _Merged(model, sublayers)
-        _spare_dequantising(run, spare, undo)
-        if run.result.get("chosen", {}).get("compile"):
-            model = _Uncompiled(model)
+            model = _Within(model, functools.partial(_projecting_by, MergedProject(rows), sublayers))
+        else:
+            merged = set()
+        _spare_dequantising(run, merged, spare, undo)
+        if run.result.get("chosen", {}).get("compile"):  # for training: decoding would compile again, for no gain
+            model = _Within(model, functools.partial(torch.compiler.set_stance, "force_eager"))
         if can_replay(run):
             model = TokenReplayer(model, run.dtype, lambda reason: _give_up_graphs(run, reason))
         yield model
@@ -71,15 +75,11 @@ def _mergeable(run: Run) -> list[Sublayer]:
     return [part for part in fusing if all(layer.compute_dtype in (None, run.dtype) for layer in part.linears())]
 
 
-def _linears(sublayers: list[Sublayer]) -> set[Linear]:
-    return {layer for sublayer in sublayers for layer in sublayer.linears()}
-
-
-def _spare_dequantising(run: Run, spare: int, undo: contextlib.ExitStack) -> None:
+def _spare_dequantising(run: Run, merged: set[Linear], spare: int, undo: contextlib.ExitStack) -> None:
     """As many layers as fit are dequantised once. On a card, the others are multiplied as their 4-bit codes."""
     may_use_codes = run.device.type == "cuda" and not run.config.deterministic  # that kernel rounds in its own way
     for layer in run.model.modules():
-        if not isinstance(layer, FrozenLinear) or layer.quant == "none":
+        if not isinstance(layer, FrozenLinear) or layer.quant == "none" or layer in merged:
             continue
         needed = layer.in_features * layer.out_features * (layer.compute_dtype or run.dtype).itemsize
         if needed <= spare:
@@ -108,34 +108,27 @@ def _give_up_graphs(run: Run, reason: str) -> None:
     print(f"notice: a CUDA graph failed its check: {reason}. Sampling goes on without them.", file=sys.stderr)
 
 
-class _Merged(nn.Module):
-    """The sublayers get their own products back after each pass, so that nothing else can meet stale weights."""
+class _Within(nn.Module):
+    """A model whose every pass runs within a context. Between passes, all is as it was."""
 
-    def __init__(self, model: nn.Module, sublayers: list[Sublayer]) -> None:
+    def __init__(self, model: nn.Module, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         super().__init__()
         self.model = model
         self.training = model.training
-        self.sublayers = sublayers
-        self.project = MergedProject()
+        self.context = context
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        for sublayer in self.sublayers:
-            sublayer.project = self.project
-        try:
+        with self.context():
             return self.model(*inputs, **named)
-        finally:
-            for sublayer in self.sublayers:
-                sublayer.project = fused.project
 
 
-class _Uncompiled(nn.Module):
-    """The blocks were compiled for training. Decoding would have them compiled several times more, for no gain."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.training = model.training
-
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        with torch.compiler.set_stance("force_eager"):
-            return self.model(*inputs, **named)
+@contextlib.contextmanager
+def _projecting_by(project: MergedProject, sublayers: list[Sublayer]) -> Iterator[None]:
+    """The sublayers get their own products back, so that nothing else can meet stale weights."""
+    for sublayer in sublayers:
+        sublayer.project = project
+    try:
+        yield
+    finally:
+        for sublayer in sublayers:
+            sublayer.project = fused.project

@@ -13,6 +13,7 @@ from loratrain import fused, sampling
 from loratrain.config import Config
 from loratrain.fused import frozen
 from loratrain.layers import Attention
+from loratrain.layers.context import ATTENTION
 from loratrain.layers.group_cache import GroupCache
 from loratrain.plugins import _decoding, memory
 from loratrain.plugins.cuda_graphs import _replay, _tokens
@@ -25,11 +26,11 @@ QUICK = ["llama", "gpt_oss", "phi4", "qwen3_5_moe", "gemma4-everything"]
 FAMILIES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in FIRST_OF_EACH if name not in QUICK)]
 
 
-def prompts_in_groups(size, lengths=(20, 124, 1, 33, 7)):
+def prompts_in_groups(size, lengths=(20, 124, 1, 33, 7), prefix=0):
     """Phi's RoPE changes past 128 tokens, and the others' windows are shorter than that."""
     chance = np.random.default_rng(0)
     prompts = [chance.integers(380, size=length).tolist() for length in lengths]
-    return [prompt for prompt in prompts for _ in range(size)]
+    return [list(range(prefix)) + prompt for prompt in prompts for _ in range(size)]
 
 
 def decoded(model, shape, prompts, limits=None, **options):
@@ -52,9 +53,10 @@ def decoded(model, shape, prompts, limits=None, **options):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("shape", [{}, {"lengths": (2, 21, 1, 0, 5), "prefix": 19}], ids=["apart", "one-prefix"])
 @torch.no_grad()
-def test_rows_that_end_and_join_get_the_logits_of_each_row_alone(models, name, size):
-    model, prompts = our_model(models(name)).eval(), prompts_in_groups(size)
+def test_rows_that_end_and_join_get_the_logits_of_each_row_alone(models, name, size, shape):
+    model, prompts = our_model(models(name)).eval(), prompts_in_groups(size, **shape)
     decoding, found, _ = decoded(model, model.shape, prompts, at_a_time=2 * size + 1, prompt_tokens=130)
     assert decoding.shares_prompts == (size > 1)
     for number, row in enumerate(decoding.rows):
@@ -87,6 +89,17 @@ def test_a_group_reads_and_keeps_its_prompt_once(llama):
     assert held == (2 * 100 + 16 * 5) * model.shape.cached_values()
 
 
+@pytest.mark.parametrize("attention", ["tiled", "sdpa", "eager"])
+@torch.no_grad()
+def test_what_opens_all_prompts_is_read_once(llama, attention):
+    model, prompts, read = our_model(llama).eval(), prompts_in_groups(1, [5, 3, 9], prefix=40), []
+    expected = {number: our_logits(model, prompt)[-1:] for number, prompt in enumerate(prompts)}
+    model.attention_kernel = ATTENTION[attention]
+    model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0].tokens)))
+    assert_close(decoded(model, model.shape, prompts, [1] * 3)[1], expected)
+    assert read == [40 + 5 + 3 + 9]
+
+
 def test_the_entropy_is_that_of_the_sampled_distribution():
     logits = torch.randn(3, 50)
     logits[0, 1:] = -torch.inf
@@ -102,21 +115,23 @@ def test_the_entropy_is_that_of_the_sampled_distribution():
     ("name", "options"),
     [("llama", {"use_dora": True}), ("qwen2", {}), ("gpt2", {}), ("qwen3_5", {}), ("lfm2", {})],
 )
-def test_merged_weights_give_the_same_logits_and_leave_the_model_as_it_was(models, tmp_path, name, options):
+@pytest.mark.parametrize("rows", [1, 8])
+def test_merged_weights_give_the_same_logits_and_leave_the_model_as_it_was(models, tmp_path, name, options, rows):
     adapter = save_adapter(models(name), tmp_path, **options) if name != "qwen3_5" else None
     model, prompts = our_model(models(name), adapter, nf4=name == "llama").eval(), prompts_in_groups(2, [9, 4])
     expected = decoded(model, model.shape, prompts)[1]
     sublayers = [sublayer for block in model.blocks for sublayer in block.sublayers()]
-    merged = _decoding._Merged(model, sublayers)
+    project = _decoding.MergedProject(rows)
+    merged = _decoding._Within(model, lambda: _decoding._projecting_by(project, sublayers))
     assert_close(decoded(merged, model.shape, prompts)[1], expected)
-    assert len(merged.project.joined) == 2 * len(sublayers)
+    assert len(project.joined) == 2 * len(sublayers)
     assert all(sublayer.project is fused.project for sublayer in sublayers)
 
 
 def test_each_rollout_merges_the_adapter_as_it_is_then(talker, monkeypatch):
     flags = [*task_flags("grpo"), "--model.name", talker, "--grpo.passes", 1, "--max-steps", 3, "--optim.lr", 3e-2]
-    made = mock.Mock(wraps=_decoding._Merged)
-    monkeypatch.setattr(_decoding, "_Merged", made)
+    made = mock.Mock(wraps=_decoding.MergedProject)
+    monkeypatch.setattr(_decoding, "MergedProject", made)
     merged = train_here(*flags, "--output-dir", "merged")
     assert made.call_count == 3 + 2  # rollouts and validations
     monkeypatch.setattr(_decoding, "TOKENS_TO_MERGE", 99)

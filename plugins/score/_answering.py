@@ -18,6 +18,19 @@ from loratrain.prepare.examples import Example
 PROMPT_TOKENS = 4096  # the most that one pass reads, unless a single prompt is longer
 
 
+def batches_by_length(lengths: Sequence[int], at_a_time: int) -> list[list[int]]:
+    """The prompts' numbers. By length, since each row of a batch takes as much of the cache as its longest."""
+    batches: list[list[int]] = []
+    tokens = 0
+    for number in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if not batches or len(batches[-1]) == at_a_time or tokens + lengths[number] > PROMPT_TOKENS:
+            batches.append([])
+            tokens = 0
+        batches[-1].append(number)
+        tokens += lengths[number]
+    return batches
+
+
 class Sampler:
     def __init__(self, questions: Sequence[Question], max_tokens: int, temperature: float, at_a_time: int) -> None:
         self.max_tokens = max_tokens
@@ -27,10 +40,7 @@ class Sampler:
         self.prompts = [
             Example(np.array(question.prompt, np.int32), np.zeros(len(question.prompt), bool)) for question in questions
         ]
-        # By length, since each row of a batch takes as much of the cache as its longest.
-        order = sorted(range(len(questions)), key=lambda number: len(questions[number].prompt))
-        batches = _sampling.decoding_batches([self.prompts[number] for number in order], at_a_time, PROMPT_TOKENS)
-        self.batches = [[order[place] for place in batch] for batch in batches]
+        self.batches = batches_by_length([len(question.prompt) for question in questions], at_a_time)
 
     def cache_bytes(self, run: Run) -> int:
         """Of the largest batch."""

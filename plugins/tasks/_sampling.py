@@ -22,22 +22,6 @@ class Sampled:
     entropy: float = 0.0  # of the distributions that they were drawn from, summed
 
 
-def decoding_batches(prompts: Sequence[Example], max_rows: int, max_tokens: int) -> list[list[int]]:
-    """The prompts' numbers, in batches. A repeated prompt is read once, so its tokens are counted once."""
-    batches: list[list[int]] = []
-    tokens_in_batch = 0
-    for number, prompt in enumerate(prompts):
-        is_repeat = number > 0 and prompt is prompts[number - 1]
-        if not is_repeat:
-            tokens_in_batch += len(prompt.tokens)
-        has_no_room = not is_repeat and tokens_in_batch > max_tokens
-        if not batches or len(batches[-1]) == max_rows or has_no_room:
-            batches.append([])
-            tokens_in_batch = len(prompt.tokens)
-        batches[-1].append(number)
-    return batches
-
-
 def own_share(
     run: Run, prompts: list[Example], max_tokens: int, seed: Sequence[int]
 ) -> tuple[list[Example], np.ndarray]:
