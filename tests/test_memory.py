@@ -13,7 +13,7 @@ from loratrain import InputError, pretrained
 from loratrain.arguments import parse
 from loratrain.launch.bench import trace
 from loratrain.plugins import compile, memory
-from loratrain.plugins.memory import _footprint
+from loratrain.plugins.memory import _choosing, _footprint
 from loratrain.plugins.memory._weights import Weights
 
 from helpers import chat, curve, result, shape_file, their_model, train_here, write_rows
@@ -63,6 +63,29 @@ def test_a_cpu_takes_longer_passes_through_experts(shape, quant, tokens):
         base_shards=1,
     )
     assert memory.full_speed_tokens(run) == tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ("--task sft", 512),
+        ("--task dpo", 1024),
+        ("--task reward", 1024),
+        ("--task grpo --grpo.reward exact --grpo.samples 8 --grpo.max-tokens 63", 512),
+        ("--task grpo --grpo.reward exact --grpo.samples 8 --grpo.max-tokens 64", 1024),
+    ],
+)
+def test_a_cpu_takes_longer_passes_for_pairs_and_large_groups(flags, tokens):
+    config = parse(flags.split())
+    run = SimpleNamespace(
+        config=config,
+        task=config.objective,
+        architecture=trace.architecture(shape_file("llama-3.1-8b")),
+        device=torch.device("cpu"),
+        dtype=torch.float32,
+        base_shards=1,
+    )
+    assert _choosing.auto_pass_sizes(run, prefix=0)[0] == tokens
 
 
 def test_the_plan_counts_a_head_that_the_config_calls_tied(plan, llama):

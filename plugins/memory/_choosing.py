@@ -82,6 +82,8 @@ def auto_pass_sizes(run: Run, prefix: int) -> list[int]:
     samples, answer_tokens = run.task.growth
     if samples > 1 and samples * answer_tokens >= usual:  # a group in two passes would compute its prompt twice
         usual *= 2
+    if run.task.sequences_per_example > 1:  # a pair is never split, so most of a short pass would stay empty
+        usual = max(usual, 1024)
     largest = max(usual, 4 * prefix)  # every pass computes a shared prefix again
     return _halving(largest, 1024 if run.device.type == "cuda" else 256)
 
