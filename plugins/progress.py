@@ -43,7 +43,7 @@ class Progress(Plugin):
             return
         seconds_a_step = self.seconds / (run.step - self.first_step)
         left = tqdm.format_interval(seconds_a_step * (run.total_steps - run.step))
-        text = "".join(f"{name} {metrics[name]:.4f}  " for name in ("loss", "accuracy", "reward") if name in metrics)
+        text = "".join(f"{name} {metrics[name]:z.4f}  " for name in ("loss", "accuracy", "reward") if name in metrics)
         text += f"{metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
         if self.bar is None:
             run.log(f"step {run.step}/{run.total_steps}  {text}")
@@ -52,7 +52,7 @@ class Progress(Plugin):
             self.bar.set_description_str(text)
 
     def on_eval(self, run: Run, metrics: dict[str, float]) -> None:
-        shown = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "step")
+        shown = "  ".join(f"{name} {value:z.4f}" for name, value in metrics.items() if name != "step")
         run.log(f"step {run.step}/{run.total_steps}  {shown}")
 
     def on_export(self, run: Run, path: Path) -> None:
