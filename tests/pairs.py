@@ -22,10 +22,11 @@ TASKS = {  # the task, and its further flags
     "reward": ("reward", ""),
     "grpo": ("grpo", ""),
     "gspo": ("grpo", "--grpo.loss gspo --grpo.passes 1 --grpo.minibatches 2"),
+    "tools": ("grpo", "--grpo.tool-turns 2 --grpo.tool-workers 1 --grpo.max-tokens 60"),
     "ppo": ("ppo", "--ppo.passes 1 --ppo.minibatches 2"),
     "own": ("distill", "--distill.answers student --distill.max-tokens 6 --distill.loss jsd"),
 }
-SAMPLING = ["grpo", "gspo", "ppo", "own"]
+SAMPLING = ["grpo", "gspo", "tools", "ppo", "own"]
 WITH_A_HEAD = ["classification", "regression", "reward"]
 
 # The first value of each is the cheapest.

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from test_tools import TOOLS, as_caller
 
 from loratrain import InputError
 
@@ -48,6 +49,7 @@ class Runs:
         self.folder, self.logs = folder, {}
         zero3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
         (folder / "zero3.json").write_text(json.dumps(zero3))
+        (folder / "tools.py").write_text(TOOLS)
 
     def model(self, name):
         if not (self.folder / name).exists():
@@ -55,6 +57,15 @@ class Runs:
                 patch.setattr(helpers, "MODELS", gguf_models.CONFIGS)
                 helpers.save_model(name, self.folder / name)
         return self.folder / name
+
+    def model_flags(self, case):
+        model = self.model(case["family"])
+        if case["task"] != "tools":
+            return ["--model.name", model]
+        caller = model.with_name(f"{model.name}-caller")
+        if not caller.exists():
+            as_caller(model, caller)
+        return ["--model.name", caller, "--grpo.tools", self.folder / "tools.py"]
 
     def data_flags(self, task, is_mixed):
         if task in ("sft", "pretrain"):
@@ -72,7 +83,7 @@ class Runs:
     def flags(self, case, output):
         task, more = TASKS[case["task"]]
         flags = [*self.data_flags(task, case["mixed"]), *more.split()]
-        flags += ["--model.name", self.model(case["family"]), "--output-dir", self.folder / output]
+        flags += [*self.model_flags(case), "--output-dir", self.folder / output]
         flags += f"--max-steps {STEPS} --batch-size 4 --lora.r 4 --micro-tokens 120".split()
         flags += ["--optim.type", case["optimizer"], "--optim.lr", 1e-3, "--optim.eps", 1e-5]
         flags += ["--quant.type", case["quant"], "--precision", case["precision"]]
@@ -135,6 +146,7 @@ def test_it_trains(runs, trained, case, request):
     assert all(math.isfinite(loss) for loss in curve(run, "loss") + curve(run, "val_loss"))
     assert all(weights.isfinite().all() for weights in helpers.adapter_weights(run).values())
     assert case["export"] == "adapter" or (run / EXPORTED[case["export"]]).exists()
+    assert case["task"] != "tools" or any(curve(run, "tools/calls"))
     if case["precision"] != "fp16":  # whose first steps may all go to finding the loss scale
         assert None not in curve(run, "grad_norm")
         assert any(curve(run, "grad_norm"))

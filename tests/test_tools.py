@@ -81,7 +81,11 @@ def call(name, n):
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory, talker):
-    folder = shutil.copytree(talker, tmp_path_factory.mktemp("caller") / "model")
+    return as_caller(talker, tmp_path_factory.mktemp("caller") / "model")
+
+
+def as_caller(model, folder):
+    shutil.copytree(model, folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     odd_ones = [call("half", "x"), call("other", 1)]
     tokenizer.add_tokens([*odd_ones, *(call("half", n) for n in range(398 - tokenizer.get_vocab_size()))])
