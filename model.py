@@ -320,6 +320,9 @@ class Architecture:
     def can_share_prefix(self, max_length: int) -> bool:
         return not self.pads_rows and all(mixer.can_share_prefix(max_length) for mixer in self.mixers)
 
+    def can_cache_prefix(self, max_length: int) -> bool:
+        return self.can_share_prefix(max_length) and all(mixer.can_cache_prefix() for mixer in self.mixers)
+
     def can_tile(self) -> bool:
         return self.has_our_layers and all(block.can_tile() for block in self.blocks)
 

@@ -28,6 +28,8 @@ def generate(
     device: torch.device,
     temperature: float = 0.0,
     top_p: float = 1.0,
+    *,
+    share_prefix: bool = True,
 ) -> Iterator[tuple[int, int]]:
     """Yields each new token after the number of its prompt, until a stop token, which is left out."""
 
@@ -37,7 +39,7 @@ def generate(
     was_training = model.training
     model.eval()
     try:
-        for chosen in decode(model, shape, prompts, max_tokens, stop, device, choose):
+        for chosen in decode(model, shape, prompts, max_tokens, stop, device, choose, share_prefix=share_prefix):
             for number, token in chosen.items():
                 if token not in stop:
                     yield number, token
@@ -78,9 +80,12 @@ def decode(
     stop: Collection[int],
     device: torch.device,
     choose: Choose,
+    *,
+    share_prefix: bool = True,
 ) -> Iterator[dict[int, int]]:
     """For each pass, the new tokens by the number of their prompt. `choose` gets the logits and those numbers."""
-    decoding = Decoding(model, shape, prompts, [max_tokens] * len(prompts), stop, device, choose)
+    limits = [max_tokens] * len(prompts)
+    decoding = Decoding(model, shape, prompts, limits, stop, device, choose, share_prefix=share_prefix)
     while not decoding.is_done():
         yield decoding.advance()
 
@@ -99,6 +104,8 @@ class Decoding:
         choose: Choose,
         at_a_time: int = sys.maxsize,
         prompt_tokens: int = sys.maxsize,  # the most that one pass reads, unless a single prompt is longer
+        *,
+        share_prefix: bool = True,  # what opens all the prompts of a pass is read once
     ) -> None:
         _check_lengths(prompts, shape)
         self.model = model
@@ -108,6 +115,7 @@ class Decoding:
         self.choose = choose
         self.at_a_time = at_a_time
         self.prompt_tokens = prompt_tokens
+        self.share_prefix = share_prefix
 
         self.rows = [list(prompt) for prompt in prompts]  # each grows by its answer
         self.ends = [len(prompt) + most for prompt, most in zip(prompts, max_tokens, strict=True)]
@@ -171,7 +179,7 @@ class Decoding:
         lengths = [len(prompt) for prompt in prompts]
         places = {number: place for place, group in enumerate(groups) for number in group}
         cache = KeyValueCache(max(lengths) if self.shares_prompts else min(max(self.ends), self.shape.max_positions))
-        prefix = _common_prefix(prompts) if self.shape.can_share_prefix(max(lengths)) else 0
+        prefix = _common_prefix(prompts) if self.share_prefix and self.shape.can_cache_prefix(max(lengths)) else 0
         batch = _batch_after_prefix(prompts, prefix) if prefix else _batch_of(prompts, lengths)
         logits = self.model(batch.to(self.device), logits=True, cache=cache)
 

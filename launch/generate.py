@@ -69,7 +69,15 @@ class Speaker:
         stop = self.encoder.stop_tokens()
         with model_for(run, len(prompts), max(map(len, prompts), default=0), config.max_tokens) as model:
             yield from generate(
-                model, run.architecture, prompts, config.max_tokens, stop, run.device, config.temperature, config.top_p
+                model,
+                run.architecture,
+                prompts,
+                config.max_tokens,
+                stop,
+                run.device,
+                config.temperature,
+                config.top_p,
+                share_prefix=run.config.speed.share_prefix,
             )
 
     def say(self, turns: list[Message]) -> str:

@@ -148,6 +148,9 @@ class Attention(Mixer, UsesKernels):
         """Under LongRoPE, a row's own length decides how its first tokens are rotated."""
         return not (self.rope and self.rope.long and max_length > self.rope.long_after)
 
+    def can_cache_prefix(self) -> bool:
+        return type(self).bind is Attention.bind
+
     def can_split(self) -> bool:
         """A subclass that binds a pass in its own way has to say so itself."""
         return type(self).bind is Attention.bind and type(self).kernel is Attention.kernel

@@ -46,7 +46,7 @@ class KeyValueCache:
         documents = batch.documents
         rows = len(documents.lengths)
         kept: slice | Tensor = slice(None)
-        if documents.key_index is not None:
+        if documents.key_index is not None:  # the first document is the prefix, and no row
             rows -= 1
             kept = documents.key_index[documents.lengths[0] :]
         self.layers[layer] = k.new_zeros(2, rows, k.shape[1], self.length, k.shape[2])

@@ -30,5 +30,8 @@ class PositionScaledAttention(Attention):
 
         return attend_scaled
 
+    def can_cache_prefix(self) -> bool:
+        return True
+
     def can_split(self) -> bool:
         return True

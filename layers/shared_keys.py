@@ -39,9 +39,13 @@ class BorrowingAttention(Attention):
     def bind(self, context: Context, layer: int) -> Attend:
         """It caches nothing. Whole prompts need no cache, and each later token reads the lender's."""
         documents = context.batch.documents
-        if documents.lengths == documents.key_lengths or documents.key_index is not None:
+        reads_prompts = documents.lengths == documents.key_lengths or documents.key_index is not None
+        if reads_prompts:
             context = dataclasses.replace(context, cache=None)
         return super().bind(context, self.lender)
+
+    def can_cache_prefix(self) -> bool:
+        return True
 
     def can_split(self) -> bool:
         return True

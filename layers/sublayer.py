@@ -145,6 +145,10 @@ class Mixer(Sublayer):
         """Whether a document can have its first tokens in another, as Documents.key_index describes."""
         return False
 
+    def can_cache_prefix(self) -> bool:
+        """Whether prompts may share one in decoding too: `KeyValueCache.attend` knows how such a pass is laid out."""
+        return False
+
     def can_split(self) -> bool:
         """Whether it works on a rank's share of a row: it must see other tokens only through `Context.attention`."""
         return False

@@ -79,9 +79,11 @@ def _spare_dequantising(run: Run, merged: set[Linear], spare: int, undo: context
     """As many layers as fit are dequantised once. On a card, the others are multiplied as their 4-bit codes."""
     may_use_codes = run.device.type == "cuda" and not run.config.deterministic  # that kernel rounds in its own way
     for layer in run.model.modules():
-        if not isinstance(layer, FrozenLinear) or layer.quant == "none" or layer in merged:
+        if not isinstance(layer, FrozenLinear) or layer.quant == "none":
             continue
         needed = layer.in_features * layer.out_features * (layer.compute_dtype or run.dtype).itemsize
+        if layer in merged:  # counted already. It makes this copy only if its sublayer calls it directly
+            needed = 0
         if needed <= spare:
             spare -= needed
             layer.decode_by("dequantised")

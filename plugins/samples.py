@@ -50,7 +50,16 @@ class Samples(Plugin):
         answers: list[list[int]] = [[] for _ in prompts]
         stop_tokens = encoder.stop_tokens()
         with model_for(run, len(prompts), max(map(len, prompts)), self.max_tokens) as model:
-            for row, token in generate(model, run.architecture, prompts, self.max_tokens, stop_tokens, run.device):
+            new_tokens = generate(
+                model,
+                run.architecture,
+                prompts,
+                self.max_tokens,
+                stop_tokens,
+                run.device,
+                share_prefix=run.config.speed.share_prefix,
+            )
+            for row, token in new_tokens:
                 answers[row].append(token)
                 run.passes_done += 1
         for prompt, tokens in zip(self.prompts, answers, strict=True):

@@ -1,5 +1,6 @@
 """Decoding in groups, with rows that end and join, against each row read whole with no cache."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -89,15 +90,32 @@ def test_a_group_reads_and_keeps_its_prompt_once(llama):
     assert held == (2 * 100 + 16 * 5) * model.shape.cached_values()
 
 
-@pytest.mark.parametrize("attention", ["tiled", "sdpa", "eager"])
 @torch.no_grad()
-def test_what_opens_all_prompts_is_read_once(llama, attention):
-    model, prompts, read = our_model(llama).eval(), prompts_in_groups(1, [5, 3, 9], prefix=40), []
-    expected = {number: our_logits(model, prompt)[-1:] for number, prompt in enumerate(prompts)}
+def tokens_read(model, lengths, attention="sdpa", **options):
+    """Of prompts that open with the same 40 tokens. Checks their logits too."""
+    prompts, read = prompts_in_groups(1, lengths, prefix=40), []
+    expected = {number: our_logits(model.eval(), prompt)[-1:] for number, prompt in enumerate(prompts)}
     model.attention_kernel = ATTENTION[attention]
-    model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0].tokens)))
-    assert_close(decoded(model, model.shape, prompts, [1] * 3)[1], expected)
-    assert read == [40 + 5 + 3 + 9]
+    with model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0].tokens))):
+        assert_close(decoded(model, model.shape, prompts, [1] * len(prompts), **options)[1], expected)
+    return sum(read)
+
+
+@pytest.mark.parametrize("attention", ATTENTION)
+def test_what_opens_all_prompts_is_read_once(llama, attention, flash_on_a_cpu):
+    assert tokens_read(our_model(llama), [5, 3, 9], attention) == 40 + 5 + 3 + 9
+
+
+def test_a_prefix_is_not_shared_where_it_is_turned_off_or_would_be_wrong(models, llama):
+    class OwnBinding(Attention):
+        def bind(self, context, layer):
+            return super().bind(context, layer)
+
+    model = our_model(llama)
+    assert tokens_read(model, [5, 3], share_prefix=False) == 45 + 43
+    model.shape.mixers[0].__class__ = OwnBinding
+    assert tokens_read(model, [5, 3]) == 45 + 43
+    assert tokens_read(our_model(models("phi4")), [5, 100]) == 45 + 140  # only the second is rotated as a long row
 
 
 def test_the_entropy_is_that_of_the_sampled_distribution():
@@ -188,6 +206,15 @@ def test_what_sampling_may_borrow_stays_within_the_memory_limit(monkeypatch):
     for limit_gb, expected in ((None, 8e9), (4, 4 * memory.GB - 3e9), (64, 8e9)):
         vars(run.config)["memory"] = memory.Memory(limit_gb)
         assert memory.free_bytes(run) == expected
+
+
+def test_a_layer_that_counts_as_merged_needs_no_more_memory_to_stay_dequantised(llama):
+    model = our_model(llama, nf4=True)
+    up, down = model.blocks[0].mlp.linears()[-2:]
+    with contextlib.ExitStack() as undo:
+        _decoding._spare_dequantising(SimpleNamespace(model=model, device=CPU, dtype=torch.float32), {up}, 0, undo)
+        assert (up.in_decoding, down.in_decoding) == ("dequantised", None)
+    assert up.in_decoding is None
 
 
 def test_a_run_keeps_dequantised_weights_only_while_it_samples_and_only_in_free_memory(talker, monkeypatch):

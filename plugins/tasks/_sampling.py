@@ -66,7 +66,16 @@ def answers(
     run.model.eval()
     with _decoding.model_for(run, min(at_a_time, len(rows)), longest, max(max_tokens, default=0)) as model:
         decoding = Decoding(
-            model, run.architecture, rows, max_tokens, stop_tokens, run.device, choose, at_a_time, prompt_tokens
+            model,
+            run.architecture,
+            rows,
+            max_tokens,
+            stop_tokens,
+            run.device,
+            choose,
+            at_a_time,
+            prompt_tokens,
+            share_prefix=run.config.speed.share_prefix,
         )
         while max_over_ranks([int(not decoding.is_done())]) == [1]:
             yield data.NOT_YET
