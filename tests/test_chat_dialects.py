@@ -313,7 +313,7 @@ def test_a_result_that_is_an_object_is_not_quoted_as_text(model, name):
 def test_a_chat_goes_on_after_a_reply_in_channels(llama, model, capsys, monkeypatch, written, answer):
     prompts = []
 
-    def generate(network, shape, tokens, *others):
+    def generate(network, shape, tokens, *others, **options):
         prompts.extend(map(tiny_tokenizer().decode, tokens))
         return [(0, token) for token in tiny_tokenizer().encode(written, add_special_tokens=False)]
 

@@ -380,9 +380,9 @@ def test_tools_and_options_reach_a_sampled_prompt(load, task):
 def test_a_runs_options_hold_in_its_samples_and_in_generate(tiny, tmp_path, capsys, monkeypatch):
     prompts, real = [], model.generate
 
-    def generate(network, shape, tokens, *others):
+    def generate(network, shape, tokens, *others, **options):
         prompts.extend(map(tiny_tokenizer().decode, tokens))
-        return real(network, shape, tokens, *others)
+        return real(network, shape, tokens, *others, **options)
 
     monkeypatch.setattr("loratrain.launch.generate.generate", generate)
     monkeypatch.setattr("loratrain.sampling.generate", generate)
