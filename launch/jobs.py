@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from loratrain.redaction import as_variables
 
 ROOT = Path(__file__).resolve().parents[1]
 SAVE_SECONDS = 600  # that torchrun leaves its ranks after a signal
+EXIT_SECONDS = 5  # that a torchrun with no ranks is left after a signal
 ON_LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 PR_SET_PDEATHSIG = 1
 
@@ -86,6 +88,7 @@ class Job:
         self.log = log
         self.unfinished_line = b""
         self.is_stopping = False
+        self.idle_since: float | None = None
         self.is_torchrun = "torch.distributed.run" in command
         log.parent.mkdir(parents=True, exist_ok=True)
         prctl = ctypes.CDLL(None).prctl
@@ -110,17 +113,24 @@ class Job:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _ranks(self) -> list[int]:
-        """The process ids of torchrun's children."""
+    def end_if_idle(self) -> None:
+        """When its ranks are done, torchrun waits five minutes for the other nodes, and hears no signal meanwhile."""
+        if self._ranks() != []:
+            self.idle_since = None
+        elif self.idle_since is None:
+            self.idle_since = time.monotonic()
+        elif time.monotonic() - self.idle_since > EXIT_SECONDS:
+            self.process.kill()
+
+    def _ranks(self) -> list[int] | None:
+        """The process ids of torchrun's children. None if this is no torchrun, or the kernel does not tell."""
         if not self.is_torchrun:
-            return []
-        pids: list[int] = []
+            return None
         try:
-            for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
-                pids += map(int, path.read_text().split())
+            by_thread = [path.read_text() for path in Path(f"/proc/{self.process.pid}/task").glob("*/children")]
         except OSError:
-            return []
-        return pids
+            return None
+        return list(map(int, " ".join(by_thread).split())) if by_thread else None
 
     def new_lines(self) -> list[str]:
         with self.log.open("rb") as file:
@@ -172,3 +182,4 @@ def pass_on(heard: list[int], jobs: Sequence[Job]) -> None:
             job.send_signal(signal.SIGTERM)
         if heard:
             job.is_stopping = True
+            job.end_if_idle()

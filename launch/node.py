@@ -17,7 +17,7 @@ from loratrain.plugins.diloco._roster import host_and_port
 
 CHATTER = re.compile(r"[WE]\d{4} .* torch/distributed/.*(death signal|closing signal|exitcode: (2|75)\))")
 # Node 0's torchrun holds the store, and may leave before another node has read there that all are done.
-STORE_CLOSED = re.compile(r"\[W\d{4} \S+ TCPStore\.cpp:\d+\] .* failed on ")
+STORE_CLOSED = re.compile(r"\[W\d{3,4} \S+ TCPStore\.cpp:\d+\] .* failed on ")  # C++ doesn't pad the month
 STORE_TRACE = re.compile(r"Exception raised from |frame #|<omitting python|E\d{4} .*/agent/server/api\.py:|$")
 
 

@@ -8,12 +8,14 @@ import shlex
 import shutil
 import socket
 import subprocess
+import time
 import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from loratrain.launch import node
 from loratrain.launch.bench import link
 
 import helpers
@@ -154,6 +156,10 @@ def test_a_killed_rank_is_a_failure_though_the_others_save(tiny):
     assert done.returncode == 1, done.stdout
 
 
+def children(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+
 def test_a_node_that_finishes_after_the_first_has_gone_shows_no_traceback(tiny):
     """torchrun's exit barrier lets node 0 take the store away too early, now and then. Here it always does."""
     (port,) = free_ports(1)
@@ -164,11 +170,19 @@ def test_a_node_that_finishes_after_the_first_has_gone_shows_no_traceback(tiny):
         started(*command, "--node-rank", 1, log="1.log") as last,
     ):
         wait_until(lambda: Path("lingering").exists() and "Trained 1 step" in Path("0.log").read_text())
+        wait_until(lambda: not any(map(children, children(first.pid))))  # torchrun's rank has ended
+        time.sleep(1)  # for it to enter the barrier, where it hears no signal
         first.terminate()
-        first.wait(60)
+        assert first.wait(60) == 75
         Path("lingering").unlink()
         assert last.wait(60) == 0
     assert not re.search("Traceback|frame #|Connection", Path("1.log").read_text())
+
+
+@pytest.mark.parametrize("day", ["101", "1231"])
+def test_a_closed_store_is_recognised_in_any_month(day):
+    warning = f"[W{day} 02:11:26.326492451 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl(fd=3)"
+    assert node.is_torchrun_trace([warning, "frame #0: c10::Error::Error"])
 
 
 def test_kubernetes_accepts_the_manifests_under_its_strictest_pod_policy():
