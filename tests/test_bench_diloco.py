@@ -26,6 +26,8 @@ def started(monkeypatch):
             configs.append(config)
             per_step = 2000 if "RANK" in environment else 100
             meter = [(0.5 * step, per_step * step, 0) for step in range(config.max_steps + 1)]
+            if "RANK" not in environment:  # the round of this step is still on its way
+                meter[20] = (10.0, per_step * 10, 0)
             result = {"meter": meter, "last": {"val_loss": 1.0 if "RANK" in environment else 1.1}}
             log.with_suffix("").mkdir()
             (log.with_suffix("") / "result.json").write_text(json.dumps(result))
