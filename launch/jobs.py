@@ -114,7 +114,7 @@ class Job:
                 os.kill(pid, number)
 
     def end_if_idle(self) -> None:
-        """When its ranks are done, torchrun waits five minutes for the other nodes, and hears no signal meanwhile."""
+        """Kills a torchrun that stays without ranks: it is waiting for the other nodes, and hears no signal there."""
         if self._ranks() != []:
             self.idle_since = None
         elif self.idle_since is None:
@@ -174,7 +174,7 @@ def signals_heard() -> Iterator[list[int]]:
 
 
 def pass_on(heard: list[int], jobs: Sequence[Job]) -> None:
-    """Each saves and stops. After a second Ctrl-C, none waits for that."""
+    """Each saves and stops. After a second Ctrl-C, none waits for that. Call it until all have ended."""
     for job in jobs:
         if heard.count(signal.SIGINT) > 1:
             job.send_signal(signal.SIGINT)

@@ -129,7 +129,7 @@ def compare_losses(bench: Bench, part: str, flags: list[Any], steps: int, batch:
             results = train(sites, method, flags, batch)
         row: dict[str, Any] = {"part": part, "method": method or "diloco"}
         row["val_loss"] = statistics.mean(result["last"]["val_loss"] for result in results)
-        # A step after a round has landed. At its own step, it may still be on its way.
+        # Read one step after a round lands: at its own step, it may still be on its way.
         _, row["bytes_per_step"] = _per_step(results[0]["meter"], EVERY + 1, last + 1)
         rows.append(row)
     ddp = rows[0]
